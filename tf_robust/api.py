@@ -1,0 +1,31 @@
+"""The names that `import tf_robust` offers."""
+
+from tf_robust.attacks import FGSM, NFGSM, PGD
+from tf_robust.data import load, mix
+from tf_robust.errors import InputError
+from tf_robust.evaluation import Results, evaluate
+from tf_robust.report import write_report
+from tf_robust.schedules import Ramp
+from tf_robust.serving import export
+from tf_robust.threats import L1, L2, Linf
+from tf_robust.trainers import TRADES, Madry, Standard
+
+__all__ = [
+    "FGSM",
+    "L1",
+    "L2",
+    "NFGSM",
+    "PGD",
+    "TRADES",
+    "InputError",
+    "Linf",
+    "Madry",
+    "Ramp",
+    "Results",
+    "Standard",
+    "evaluate",
+    "export",
+    "load",
+    "mix",
+    "write_report",
+]

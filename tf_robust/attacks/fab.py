@@ -1,0 +1,58 @@
+"""The targeted Fast Adaptive Boundary attack (Croce and Hein 2020)."""
+
+import numpy as np
+import tensorflow as tf
+
+from tf_robust import losses, rows
+from tf_robust.attacks.pgd import input_gradient
+from tf_robust.attacks.search import Noise, Search, State, keep_better
+from tf_robust.network import LogitsFn
+from tf_robust.threats import finite
+
+_OVERSHOOT = 1.05
+_STEP_BACK = 0.9
+_MOST_PULL = 0.1
+
+
+class FAB(Search):
+    """Steps onto the linearised boundary with the target class, leaning towards the clean image.
+
+    It looks for the nearest adversarial image, so the score is the radius minus its distance.
+    """
+
+    def plan(self, iterations: int, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+        return np.zeros((iterations, 1))
+
+    def start(self, problem: State, noise: Noise) -> State:
+        return {"point": problem["images"]}
+
+    def step(self, logits_fn: LogitsFn, state: State, row: tf.Tensor) -> State:
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(state["point"])
+            logits = logits_fn(state["point"])
+            lead = losses.pick(logits, state["targets"]) - losses.pick(logits, state["labels"])
+        normal = input_gradient(tape, lead, state["point"])
+        point = self.fuse(self._cross)(state["point"], state["images"], normal, lead)
+        margin = losses.margin(logits_fn(point), state["labels"])
+        changes: State = self.fuse(self._settle)(state, point, margin)
+        return changes
+
+    def _cross(
+        self, point: tf.Tensor, images: tf.Tensor, normal: tf.Tensor, lead: tf.Tensor
+    ) -> tf.Tensor:
+        normal = finite(normal)
+        lead_at_image = rows.spread(lead, point) + rows.total(normal * (images - point))
+        near = self.threat.reach(point, normal, -lead)
+        far = self.threat.reach(images, normal, -lead_at_image)
+        near_length, far_length = (tf.maximum(self.threat.length(m), 1e-8) for m in (near, far))
+        pull = tf.minimum(near_length / (near_length + far_length), _MOST_PULL)
+        crossed = (1 - pull) * (point + _OVERSHOOT * near) + pull * (images + _OVERSHOOT * far)
+        return tf.clip_by_value(crossed, 0.0, 1.0)
+
+    def _settle(self, state: State, point: tf.Tensor, margin: tf.Tensor) -> State:
+        move = point - state["images"]
+        slack = state["radius"] - tf.reshape(self.threat.length(move), [-1])
+        return {
+            **keep_better(state, point, tf.where(margin > 0, slack, -np.inf)),
+            "point": rows.select(margin > 0, state["images"] + _STEP_BACK * move, point),
+        }

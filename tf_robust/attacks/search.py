@@ -1,0 +1,91 @@
+"""The form that evaluation attacks take: a state for each example, advanced in compiled chunks.
+
+No example's course depends on any other's, so a driver can drop the broken ones between chunks.
+"""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import tensorflow as tf
+
+from tf_robust import parallel, rows
+from tf_robust.network import LogitsFn
+from tf_robust.threats import Threat
+
+State = dict[str, Any]
+"""Arrays with a row an example. Every search has these:
+
+- `images`, `labels`, `radius`: the problem.
+- `targets`: the class to reach, or a negative number for any.
+- `candidate`, `score`: the best image so far, which is worth verifying once its score is >= 0.
+"""
+
+Noise = Sequence[np.random.Generator]
+"""One generator an example."""
+
+
+class Search(abc.ABC):
+    """An attack on one model in one norm. The radius is part of the state.
+
+    Args:
+        frozen: Makes the function from images to logits. It is called once a chunk.
+        threat: Gives the norm.
+        fused: Compile the arithmetic between the model's passes, which repays long runs.
+    """
+
+    longest_chunk: ClassVar[int] = 32
+
+    def __init__(self, frozen: Callable[[], LogitsFn], threat: Threat, *, fused: bool) -> None:
+        self.threat, self._frozen, self._fused = threat, frozen, fused
+        self._chunk = parallel.Compiled(self._run_chunk, fused=fused)
+
+    @abc.abstractmethod
+    def plan(self, iterations: int, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+        """A row of numbers for each step: whatever it needs that all examples share."""
+
+    @abc.abstractmethod
+    def start(self, problem: State, noise: Noise) -> State:
+        """The further entries of the first state."""
+
+    @abc.abstractmethod
+    def step(self, logits_fn: LogitsFn, state: State, row: tf.Tensor) -> State:
+        """One iteration. Returns the entries that change."""
+
+    def begin(self, problem: State, noise: Noise) -> State:
+        score = np.full(len(problem["labels"]), -np.inf, np.float32)
+        state = {**problem, "candidate": problem["images"], "score": score}
+        return {name: np.asarray(v) for name, v in (state | self.start(problem, noise)).items()}
+
+    def advance(self, state: State, plan: np.ndarray) -> State:
+        """Runs the rows of `plan`, of which there are at most `longest_chunk`."""
+        padded = np.zeros((self.longest_chunk, plan.shape[1]), np.float32)
+        padded[: len(plan)] = plan
+        result: State = self._chunk(state, padded, np.int32(len(plan)))
+        return result
+
+    def fuse(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return parallel.fuse(function, self._fused)
+
+    def _run_chunk(self, state: State, plan: tf.Tensor, count: tf.Tensor) -> State:
+        logits_fn = self._frozen()
+
+        def body(index: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+            changes = self.step(logits_fn, state, plan[index])
+            shaped = {name: tf.ensure_shape(v, state[name].shape) for name, v in changes.items()}
+            return index + 1, {**state, **shaped}
+
+        result: State = tf.while_loop(
+            lambda index, _: index < count, body, (0, state), parallel_iterations=1
+        )[1]
+        return result
+
+
+def keep_better(state: State, points: tf.Tensor, score: tf.Tensor) -> State:
+    """The `candidate` and `score` entries after seeing `points`."""
+    better = score > state["score"]
+    return {
+        "candidate": rows.select(better, points, state["candidate"]),
+        "score": tf.where(better, score, state["score"]),
+    }

@@ -1,0 +1,158 @@
+"""The Square attack (Andriushchenko et al. 2020), which needs scores but no gradients."""
+
+import abc
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from tf_robust import losses, rows
+from tf_robust.attacks.search import Noise, Search, State, keep_better
+from tf_robust.network import LogitsFn
+from tf_robust.threats import L1, Linf, Threat
+
+_FIRST_AREA = 0.8
+_HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+
+
+def make_square(frozen: Callable[[], LogitsFn], threat: Threat, *, fused: bool) -> Search:
+    """Square in the norm of `threat`."""
+    return (_Flat if isinstance(threat, Linf) else _Peaked)(frozen, threat, fused=fused)
+
+
+class _Square(Search):
+    """Changes a random square of the candidate, and keeps the change if the margin improves."""
+
+    longest_chunk = 256
+
+    def plan(self, iterations: int, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+        """Each row: the side, two corners, whether to transpose, and a sign for each channel.
+
+        The first row has a side of 0, and scores the starting point.
+        """
+        height, width, channels = shape
+        area = _FIRST_AREA / 2.0 ** np.searchsorted(_HALVINGS, np.arange(iterations + 1))
+        sides = np.minimum(self._sides(np.rint(np.sqrt(area * height * width))), min(shape[:2]))
+        sides[0] = 0
+        corners = [rng.integers(length - sides + 1) for length in (height, width) * 2]
+        signs = rng.choice([-1, 1], (channels + 1, iterations + 1))
+        return np.column_stack([sides, *corners, *signs])
+
+    def step(self, logits_fn: LogitsFn, state: State, row: tf.Tensor) -> State:
+        proposal = self.fuse(self._propose)(state["images"], state["radius"], state["candidate"], row)
+        margin = losses.margin(logits_fn(proposal), state["labels"])
+        best = {name: state[name] for name in ("candidate", "score")}
+        changes: State = self.fuse(keep_better)(best, proposal, margin)
+        return changes
+
+    def _sides(self, ideal: np.ndarray) -> np.ndarray:
+        return np.maximum(ideal, 1).astype(int)
+
+    @abc.abstractmethod
+    def _propose(
+        self, images: tf.Tensor, radius: tf.Tensor, current: tf.Tensor, row: tf.Tensor
+    ) -> tf.Tensor: ...
+
+
+class _Flat(_Square):
+    """ℓ∞: starts from vertical stripes, and sets each square to one corner of the ball."""
+
+    def start(self, problem: State, noise: Noise) -> State:
+        images = problem["images"]
+        stripes = np.stack([rng.choice(np.float32([-1, 1]), (1, *images.shape[2:])) for rng in noise])
+        return {"candidate": np.clip(images + problem["radius"].reshape(-1, 1, 1, 1) * stripes, 0, 1)}
+
+    def _propose(
+        self, images: tf.Tensor, radius: tf.Tensor, current: tf.Tensor, row: tf.Tensor
+    ) -> tf.Tensor:
+        down, across = _coordinates(images.shape, row[1], row[2])
+        signs = tf.reshape(_inside(down, across, row[0], row[0]) * row[6:], [-1])
+        flat = tf.reshape(images, [-1, signs.shape[0]])
+        corner = tf.clip_by_value(flat + radius[:, None] * signs, 0.0, 1.0)
+        proposal = tf.where(signs != 0, corner, tf.reshape(current, tf.shape(flat)))
+        return tf.reshape(proposal, [-1, *images.shape[1:]])
+
+
+class _Peaked(_Square):
+    """ℓ2 and ℓ1: moves one window's share of the budget into a two-signed peak in another."""
+
+    def start(self, problem: State, noise: Noise) -> State:
+        images = tf.constant(problem["images"])
+        _, height, width, channels = images.shape
+        side = max(min(height, width) // 5, 1)
+        tiles = (height // side, width // side)
+        tile = np.asarray(self._peak(*_coordinates((1, side, side), 0.0, 0.0), float(side)))
+        patterns = np.stack([tile, tile.swapaxes(0, 1)])
+        moves = np.zeros(images.shape, np.float32)
+        top, left = (height % side) // 2, (width % side) // 2
+        for move, rng in zip(moves, noise, strict=True):
+            signs = rng.choice([-1, 1], (*tiles, 1, 1, channels))
+            tiling = (patterns[rng.integers(2, size=tiles)] * signs).swapaxes(1, 2)
+            tiling = tiling.reshape(tiles[0] * side, tiles[1] * side, channels)
+            move[top : top + len(tiling), left : left + tiling.shape[1]] = tiling
+        return {"candidate": self._spend(images, tf.constant(moves), problem["radius"])}
+
+    def _sides(self, ideal: np.ndarray) -> np.ndarray:
+        return np.maximum(ideal, 3).astype(int) | 1
+
+    def _propose(
+        self, images: tf.Tensor, radius: tf.Tensor, current: tf.Tensor, row: tf.Tensor
+    ) -> tf.Tensor:
+        side, order, channels = row[0], self.threat.order, images.shape[-1]
+        down, across = _coordinates(images.shape, row[1], row[2])
+        receiving = _inside(down, across, side, side)
+        giving = _inside(*_coordinates(images.shape, row[3], row[4]), side, side)
+        both = tf.maximum(receiving, giving)
+        peak = tf.where(row[5] > 0, self._peak(down, across, side), self._peak(across, down, side))
+
+        def mass(moves: tf.Tensor) -> tf.Tensor:
+            powers = tf.abs(moves) if order == 1 else tf.square(moves)
+            return tf.reduce_sum(powers, [1, 2], keepdims=True)
+
+        def with_mass(moves: tf.Tensor, wanted: tf.Tensor | float) -> tf.Tensor:
+            ratio = tf.math.divide_no_nan(wanted, mass(moves))
+            return moves * (ratio if order == 1 else tf.sqrt(ratio))
+
+        moves = current - images
+        unspent = tf.nn.relu(rows.spread(radius, images) ** order - rows.total(mass(moves)))
+        freed = mass(moves * both) + unspent / channels
+        # In ℓ1 the window overspends, and the projection takes the excess from everywhere else.
+        freed *= channels if order == 1 else 1
+        window = with_mass(peak * row[6:] + with_mass(moves * receiving, 1.0), freed)
+        return self._spend(images, moves * (1 - both) + window, radius)
+
+    def _spend(self, images: tf.Tensor, moves: tf.Tensor, radius: tf.Tensor) -> tf.Tensor:
+        if isinstance(self.threat, L1):
+            return self.threat.project(images + moves, images, radius)
+        scale = tf.math.divide_no_nan(rows.spread(radius, moves), self.threat.length(moves))
+        return tf.clip_by_value(images + moves * scale, 0.0, 1.0)
+
+    def _peak(self, down: tf.Tensor, across: tf.Tensor, side: tf.Tensor | float) -> tf.Tensor:
+        """A window of norm 1: a peak in its upper half, and a trough in its lower half."""
+        rings = tf.range(max(*down.shape, *across.shape) // 2 + 1, dtype=tf.float32)
+        heights = (rings + 1) ** (-4.0 if self.threat.order == 1 else -2.0)
+
+        def unit(values: tf.Tensor) -> tf.Tensor:
+            return tf.math.divide_no_nan(values, self.threat.length(values[None])[0])
+
+        def half(down: tf.Tensor, rows_high: tf.Tensor | float) -> tf.Tensor:
+            ring = tf.maximum(tf.abs(down - rows_high // 2), tf.abs(across - side // 2))
+            outwards = tf.cast((rings >= ring) & (rings <= side // 2), tf.float32)
+            values = tf.reduce_sum(outwards * heights, -1, keepdims=True)
+            return unit(values * _inside(down, across, rows_high, side))
+
+        return unit(half(down, side // 2) - half(down - side // 2, side - side // 2))
+
+
+def _coordinates(
+    shape: tuple[int, ...], top: tf.Tensor | float, left: tf.Tensor | float
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each pixel's row and column, counted from a window's corner."""
+    down, across = (tf.range(length, dtype=tf.float32) for length in shape[1:3])
+    return down[:, None, None] - top, across[None, :, None] - left
+
+
+def _inside(
+    down: tf.Tensor, across: tf.Tensor, height: tf.Tensor | float, width: tf.Tensor | float
+) -> tf.Tensor:
+    return tf.cast((down >= 0) & (down < height) & (across >= 0) & (across < width), tf.float32)

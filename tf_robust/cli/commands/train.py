@@ -1,0 +1,174 @@
+"""`tf-robust train`: from data to a trained, evaluated and exported model."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import gin
+import keras
+
+from tf_robust import evaluation, models, parallel, report, serving
+from tf_robust.cli import bindings, console, past_run, registry, run_folder, shared
+from tf_robust.cli.experiment import Experiment, Stage
+from tf_robust.cli.inputs import Inputs, open_inputs
+from tf_robust.cli.training import Training
+from tf_robust.errors import InputError
+from tf_robust.evaluation import Subject, corrupted
+from tf_robust.evaluation.campaign import check_suite
+from tf_robust.network import stored
+from tf_robust.serving.saved_model import versions
+
+DEFAULT_CONFIG = "trades"
+
+_FREE = tuple(
+    f"Experiment.{name}"
+    for name in ("data", "test_data", "proxy", "threats", "suite", "limit", "shifts", "corruptions")
+) + ("Stage.data", "Stage.checkpoint_minutes")
+"""Bindings that may change between a run and its resumption. Digests stand for the data."""
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """Everything that a `train` command will do, built and checked, with nothing written yet."""
+
+    experiment: Experiment
+    inputs: Inputs
+    trainings: list[Training]
+    classifier: keras.Model
+    config: str
+
+
+def run(options: SimpleNamespace) -> None:
+    workdir = Path(options.workdir)
+    with parallel.default_strategy().scope():
+        built = build(options)
+        splits = built.inputs.splits
+        pools = {"training data": [splits.train, *(t.pool for t in built.trainings if t.stage.data)]}
+        pools |= {"validation data": [splits.validation], "proxy": built.inputs.proxies}
+        identity = {name: [pool.digest() for pool in group if pool] for name, group in pools.items()}
+        notes = past_run.notes(built.experiment, splits)
+        with run_folder.claim(workdir, "train", identity, config=built.config, free=_FREE, notes=notes):
+            _log.info("%s", _opening_line(built))
+            for training in built.trainings:
+                training.run()
+                if training.stage.trains == "encoder" and parallel.is_chief():
+                    _save_encoder(built, training, workdir)
+            if splits.train.labels is not None:
+                _finish(built, workdir)
+            elif parallel.is_chief():
+                _log.info("The encoder is %s. Pass this folder as --model to give it a head.", workdir / "encoder.keras")
+
+
+def build(options: SimpleNamespace) -> Run:
+    if not options.gin_file:
+        _log.info("No --gin_file was given, so this uses the bundled %r.", DEFAULT_CONFIG)
+    parsed = bindings.Bindings(options.gin_file or [DEFAULT_CONFIG], options.gin_param or [], _flags(options))
+    with bindings.explained("The config cannot be built"):
+        experiment = Experiment()
+        experiment.threats = list(experiment.threats or [gin.get_configurable(registry.threat)()])
+        check_suite(experiment.suite)
+        keras.utils.set_random_seed(experiment.seed)
+        inputs = open_inputs(experiment)
+        model, trainings = inputs.network.model, []
+        for name in experiment.stages or [""]:
+            with gin.config_scope(name or None):
+                trainings.append(
+                    Training(
+                        name or "train",
+                        Stage(),
+                        model,
+                        inputs.splits,
+                        workdir=Path(options.workdir),
+                        seed=experiment.seed,
+                        proxies=inputs.proxies,
+                        pretrained=inputs.pretrained,
+                    )
+                )
+        classifier = experiment.smoothing(model) if experiment.smoothing else model
+    if test := inputs.splits.test:
+        corrupted.open_sets(experiment.corruptions, test, experiment.limit, experiment.seed)
+        for threat in experiment.threats:
+            threat.check_fits(test.image_shape)
+    return Run(experiment, inputs, trainings, classifier, parsed.operative())
+
+
+def _flags(options: SimpleNamespace) -> dict[str, Any]:
+    if len(options.norm or ()) > 1 or len(options.epsilon or ()) > 1:
+        raise InputError("Training takes one --norm and one --epsilon. `evaluate` takes several.")
+    if options.norm and options.norm[0].lower() != "linf" and not options.epsilon:
+        raise InputError(f"--norm={options.norm[0]} needs an --epsilon of its own, such as 0.5 for l2 or 12 for l1.")
+    return {
+        **shared.data_flags(options),
+        "Experiment.proxy": shared.absolute(options.proxy),
+        "Experiment.model": options.model if options.model in models.ZOO else shared.absolute(options.model),
+        "Experiment.pixels": options.pixels,
+        "Experiment.new_head": options.new_head,
+        "Experiment.suite": options.suite,
+        "Experiment.limit": options.limit,
+        "Experiment.shifts": shared.absolute(options.shift),
+        "Experiment.corruptions": shared.corruptions(options),
+        "Stage.balance_classes": options.balance_classes,
+        "threat.norm": options.norm and options.norm[0],
+        "threat.epsilon": options.epsilon and options.epsilon[0],
+    }
+
+
+def _opening_line(built: Run) -> str:
+    splits, model = built.inputs.splits, built.inputs.network.model
+    held = f"{len(splits.validation or ()):,} for validation and {len(splits.test or ()):,} for testing"
+    size = "×".join(map(str, splits.train.image_shape))
+    return f"Training {model.name} ({model.count_params():,} weights) on {len(splits.train):,} images of {size}, with {held}."
+
+
+def _save_encoder(built: Run, training: Training, workdir: Path) -> None:
+    shape = built.inputs.network.image_shape
+    stored.save(stored.Stored(training.trainer.model, shape, encoder=True), workdir / "encoder.keras")
+    if projector := getattr(training.trainer, "projector", None):
+        encoder = training.trainer.model
+        whole = keras.Model(encoder.inputs[0], projector(encoder.outputs[0]), name="embedder")
+        stored.save(stored.Stored(whole, shape, encoder=True), workdir / "embedder.keras")
+
+
+def _finish(built: Run, workdir: Path) -> None:
+    """Saves, exports, evaluates and reports. Every worker evaluates, and the chief writes."""
+    experiment, inputs = built.experiment, built.inputs
+    network, test = inputs.network, inputs.splits.test
+    if parallel.is_chief():
+        stored.save(dataclasses.replace(network, model=built.classifier), workdir / "model.keras")
+        if not versions(workdir / "saved_model"):
+            subject = Subject(built.classifier, "model", network.image_shape, network.classes)
+            serving.export(subject, workdir / "saved_model", images=test)
+
+    def measure(title: str, subject: Subject, **options: Any) -> evaluation.Results:
+        with console.progress(title) as tell:
+            return evaluation.evaluate(
+                subject,
+                test,
+                threats=experiment.threats,
+                suite=experiment.suite,
+                limit=experiment.limit,
+                shifts=inputs.shifts,
+                corruptions=experiment.corruptions,
+                seed=experiment.seed,
+                progress_folder=shared.progress_folder(workdir),
+                on_progress=tell,
+                **options,
+            )
+
+    subject = Subject(built.classifier, str(workdir), network.image_shape, network.classes)
+    results = measure("Evaluate", subject, distances=shared.CURVE_IMAGES)
+    before = None
+    if inputs.original:
+        original = Subject.of(inputs.original, experiment.pixels)
+        before = measure("Evaluate the original", dataclasses.replace(original, classes=network.classes))
+    if parallel.is_chief():
+        extra = []
+        histories = {training.name: training.history for training in built.trainings}
+        past_run.write_histories(workdir, histories)
+        report.write_report(results, workdir, before=before, histories=histories, extra=extra)
+        shared.conclude(results, workdir, before)
+        _log.info("SavedModel: %s", workdir / "saved_model" / str(max(versions(workdir / "saved_model"))))

@@ -1,0 +1,75 @@
+"""What commands print: messages and progress on stderr, results on stdout."""
+
+import contextlib
+import datetime
+import logging
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+
+from rich import progress as bars
+from rich.console import Console, RenderableType
+
+Tell = Callable[[str, float], None]
+"""Takes what is being done, and the share of the work that is finished."""
+
+_SECONDS_BETWEEN_LINES = 15
+
+_messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        say(("Warning: " if warning else "") + record.getMessage(), "yellow" if warning else None)
+
+
+def take_over_logging() -> None:
+    """Shows the library's messages as plain lines, and no other library's."""
+    log = logging.getLogger("tf_robust")
+    log.handlers, log.propagate = [_Handler()], False
+    log.setLevel(logging.INFO)
+    logging.getLogger().handlers = [logging.NullHandler()]
+    warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
+
+
+def say(message: str, style: str | None = None) -> None:
+    _messages.print(message, style=style)
+
+
+def show(result: RenderableType) -> None:
+    width = None if sys.stdout.isatty() else 200
+    Console(markup=False, highlight=False, emoji=False, width=width).print(result)
+
+
+@contextlib.contextmanager
+def progress(title: str) -> Iterator[Tell]:
+    """A bar with the time remaining or, in a log file, a line now and then."""
+    if not _messages.is_terminal:
+        yield _Lines(title)
+        return
+    columns = (
+        bars.TextColumn(title, markup=False),
+        bars.BarColumn(20),
+        bars.TaskProgressColumn(),
+        bars.TimeRemainingColumn(),
+        bars.TextColumn("left  {task.description}", markup=False),
+    )
+    with bars.Progress(*columns, console=_messages, transient=True, refresh_per_second=4) as bar:
+        task = bar.add_task("", total=1)
+        yield lambda doing, share: bar.update(task, description=doing, completed=share)
+
+
+class _Lines:
+    def __init__(self, title: str) -> None:
+        self._title, self._printed_at = title, time.monotonic()
+        self._start: tuple[float, float] | None = None
+
+    def __call__(self, doing: str, share: float) -> None:
+        now = time.monotonic()
+        began, base = self._start = self._start or (now, share)
+        if now - self._printed_at > _SECONDS_BETWEEN_LINES and share > base:
+            left = datetime.timedelta(seconds=round((now - began) * (1 - share) / (share - base)))
+            say(f"{self._title} {share:.0%}, {left} left: {doing}")
+            self._printed_at = now

@@ -1,0 +1,88 @@
+"""What a gin file for `train` describes: one experiment, in one or more stages."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gin
+
+from tf_robust.attacks import PGD
+from tf_robust.errors import InputError
+from tf_robust.schedules import Ramp, Schedule
+from tf_robust.threats import Threat
+
+
+@gin.configurable(module="tf_robust")
+@dataclasses.dataclass
+class Experiment:
+    """The data, the network and the closing evaluation. docs/configs.md describes each field."""
+
+    data: str | Sequence[str] | None = None
+    examples: int | None = None
+    only_classes: Sequence[int] | None = None
+    test_data: str | None = None
+    proxy: Sequence[str] = ()
+    model: str = "resnet18"
+    pixels: str = "0-1"
+    new_head: bool = False
+    image_size: int | None = None
+    channels: int | None = None
+    stages: Sequence[str] = ()
+    seed: int = 0
+    smoothing: Callable[..., Any] | None = None
+    threats: Sequence[Threat] = ()
+    suite: str = "fast"
+    limit: int | None = None
+    shifts: Sequence[str] = ()
+    corruptions: bool | str = False
+
+
+@gin.configurable(module="tf_robust")
+@dataclasses.dataclass
+class Stage:
+    """One call of `fit`. docs/configs.md describes each field."""
+
+    trainer: Callable[..., Any] | None = None
+    attack: PGD | None = None
+    ramp: Ramp | None = None
+    augment: Any = ()
+    label_smoothing: float = 0.0
+    balance_classes: bool = False
+    average_share: float | None = None
+    average_decay: float | None = None
+    precision: str = "auto"
+    synchronized: bool = False
+
+    optimizer: Callable[..., Any] | None = None
+    learning_rate: float = 1e-3
+    finetune_factor: float = 1.0
+    schedule: Schedule | None = None
+    epochs: int = 1
+    steps_per_epoch: int | None = None
+    batch_size: int = 128
+
+    trains: str = "all"
+    data: str | None = None
+    examples: int | None = None
+    real_share: float | None = None
+    proxy_examples: int | None = None
+
+    select: str = "last"
+    validate_every: int = 1
+    checkpoint_minutes: float = 10.0
+
+    def __post_init__(self) -> None:
+        if self.trainer is None or self.optimizer is None:
+            raise InputError(
+                "The config sets no Stage.trainer or no Stage.optimizer. Build on a bundled one: "
+                "--gin_file=madry --gin_file=yours.gin."
+            )
+        for name, choices in (("select", ("robust", "clean", "last")), ("trains", ("all", "encoder", "head"))):
+            if getattr(self, name) not in choices:
+                raise InputError(f"Stage.{name} must be one of {choices}, not {getattr(self, name)!r}.")
+        for name in ("epochs", "batch_size", "validate_every", "steps_per_epoch"):
+            value = getattr(self, name)
+            if not (isinstance(value, int) and value > 0) and (name, value) != ("steps_per_epoch", None):
+                raise InputError(f"Stage.{name} must be a whole number from 1, not {value!r}.")
+        if self.average_share is not None and self.average_decay is not None:
+            raise InputError("Set one of Stage.average_share and Stage.average_decay to None.")

@@ -1,0 +1,157 @@
+"""Opens the data and the model that an experiment names, and matches them to each other."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import gin
+import numpy as np
+
+from tf_robust import data, models
+from tf_robust.cli.experiment import Experiment
+from tf_robust.data import Pool, Splits, mixing, shards
+from tf_robust.errors import InputError
+from tf_robust.evaluation.subject import keras_file
+from tf_robust.network import Network, stored
+from tf_robust.network.stored import Stored
+
+_MOST_CLASSES = 100_000
+
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """All pools have the model's image shape, and its numbering of the classes.
+
+    Attributes:
+        pretrained: The network does not start from random weights.
+        original: The file of the classifier as the user brought it, if they did.
+    """
+
+    network: Stored
+    splits: Splits
+    proxies: list[Pool]
+    shifts: dict[str, Pool]
+    pretrained: bool
+    original: Path | None
+
+
+def open_inputs(experiment: Experiment) -> Inputs:
+    path = None if _is_builder(experiment.model) else _model_file(experiment.model)
+    loaded = stored.load(path) if path else None
+    splits = open_splits(experiment, loaded.image_shape if loaded else None)
+    shape, labelled = splits.train.image_shape, splits.train.labels is not None
+    # Without labels only an encoder is trained, and its head is a placeholder.
+    count = _class_count(splits) if labelled else 2
+    classes = splits.train.classes
+
+    if loaded is None:
+        if experiment.pixels != "0-1" or experiment.new_head:
+            raise InputError("--pixels and --new_head are for a model of your own, not a zoo network.")
+        model = gin.get_configurable(experiment.model)(shape, count)
+    elif loaded.encoder or experiment.new_head:
+        model = models.with_pixels(loaded.model, experiment.pixels, shape)
+        model, path = models.with_head(model if loaded.encoder else models.encoder_of(model), count), None
+    else:
+        model = models.with_pixels(loaded.model, experiment.pixels, shape)
+        count, classes = Network(model, shape).outputs, loaded.classes
+    if labelled:
+        try:
+            splits = splits.map(lambda pool: pool.aligned(count, classes))
+        except InputError as error:
+            raise InputError(f"{error} To train it for new classes, add --new_head.") from error
+        classes = splits.train.classes
+    return Inputs(
+        Stored(model, shape, classes),
+        splits,
+        [_proxy(source, splits, experiment.only_classes) for source in experiment.proxy],
+        {name: pool.aligned(count, classes) for name, pool in open_shifts(experiment.shifts, shape).items()},
+        pretrained=loaded is not None or experiment.model.startswith("pretrained_"),
+        original=path if labelled else None,
+    )
+
+
+def open_splits(experiment: Experiment, shape: Sequence[int] | None = None) -> Splits:
+    """The training, validation and test images, in `shape` or as the experiment asks."""
+    if not experiment.data:
+        raise InputError("This config names no data. Add --data: class folders, an .npz file or a TFDS name.")
+    side = experiment.image_size
+    if shape and side not in (None, shape[0]):
+        raise InputError(f"The model takes images of shape {tuple(shape)}, so --image_size cannot be {side}.")
+    if shape is None and side and experiment.channels:
+        shape = (side, side, experiment.channels)
+    splits = data.load(experiment.data, shape)
+    if shape is None and (side or experiment.channels):
+        height, width, channels = splits.train.image_shape
+        splits = data.load(experiment.data, (side or height, side or width, experiment.channels or channels))
+    train = splits.train
+    if experiment.test_data:
+        test = data.load(experiment.test_data, train.image_shape).for_testing()
+        test.require_labels()
+        if train.labels is not None:
+            test = test.aligned(_class_count(splits), train.classes)
+        splits = dataclasses.replace(splits, test=test)
+    splits = splits.map(lambda pool: _only(pool, experiment.only_classes))
+    splits = dataclasses.replace(splits, train=splits.train.first(experiment.examples))
+    return splits.completed(need_test=train.labels is not None)
+
+
+def open_shifts(sources: Sequence[str], shape: Sequence[int] | None) -> dict[str, Pool]:
+    """Each source's test images, named after its file."""
+    names = [Path(source).resolve().name.partition(".")[0] for source in sources]
+    if len(set(names)) < len(names):
+        names = list(sources)
+    pools = {name: data.load(s, shape).for_testing() for name, s in zip(names, sources, strict=True)}
+    for pool in pools.values():
+        pool.require_labels()
+    return pools
+
+
+def _is_builder(name: str) -> bool:
+    if name in models.ZOO:
+        return True
+    try:
+        return name.isidentifier() and not Path(name).exists() and bool(gin.get_configurable(name))
+    except ValueError:
+        return False
+
+
+def _model_file(name: str) -> Path:
+    path = Path(name)
+    if not path.exists() and name.isidentifier():
+        raise InputError(f"The model {name!r} is no file, and not in the zoo: {', '.join(models.ZOO)}.")
+    if (path / "encoder.keras").exists() and not (path / "model.keras").exists():
+        return path / "encoder.keras"
+    return keras_file(path)
+
+
+def _class_count(splits: Splits) -> int:
+    count = splits.train.class_count
+    if not 2 <= count <= _MOST_CLASSES:
+        raise InputError(
+            f"The labels of {splits.train.name} imply {count:,} classes. A classifier needs 2 to "
+            f"{_MOST_CLASSES:,}, numbered from 0."
+        )
+    present = np.unique(splits.train.require_labels())
+    if 2 * len(present) < count:
+        raise InputError(
+            f"The labels of {splits.train.name} run up to {count - 1}, but take only {len(present)} "
+            "values. Number the classes from 0, and remove any images marked as unlabelled."
+        )
+    return count
+
+
+def _only(pool: Pool, classes: Sequence[int] | None) -> Pool:
+    """The images of `classes` alone, renumbered in that order."""
+    if classes is None:
+        return pool
+    rows, labels = np.nonzero(pool.require_labels()[:, None] == np.array(classes))
+    names = tuple(pool.classes[index] for index in classes) if pool.classes else None
+    return dataclasses.replace(pool.select(rows), labels=labels.astype(np.int32), classes=names)
+
+
+def _proxy(source: str, splits: Splits, only_classes: Sequence[int] | None) -> Pool:
+    proxy = mixing.as_proxy(_only(data.load(source).train, only_classes), splits.train)
+    for held_out in filter(None, (splits.validation, splits.test)):
+        shards.refuse_if_seen(Path(source), held_out)
+    return proxy

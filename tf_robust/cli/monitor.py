@@ -1,0 +1,41 @@
+"""Shows a `fit` as it runs: progress in the terminal, and curves in TensorBoard."""
+
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_robust import parallel
+from tf_robust.cli.console import Tell
+
+
+class Monitor(keras.callbacks.Callback):  # type: ignore[misc]
+    def __init__(self, tell: Tell, folder: Path) -> None:
+        super().__init__()
+        self._tell, self._folder = tell, folder
+        self._validation = ""
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        chief = parallel.is_chief()
+        self._writer = tf.summary.create_file_writer(str(self._folder)) if chief else tf.summary.create_noop_writer()
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = epoch
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if "loss" in logs:
+            epochs = self.params["epochs"]
+            doing = f"epoch {self._epoch + 1}/{epochs}, loss {logs['loss']:.3f}{self._validation}"
+            self._tell(doing, (self._epoch + (batch + 1) / self.params["steps"]) / epochs)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        names = {"val_accuracy": "clean", "val_robust_accuracy": "under PGD-20"}
+        if scores := [f"{logs[key]:.1%} {name}" for key, name in names.items() if key in logs]:
+            self._validation = f", validation {' and '.join(scores)}"
+        with self._writer.as_default(step=epoch + 1):
+            for name, value in {**logs, "learning_rate": self.model.optimizer.learning_rate}.items():
+                tf.summary.scalar(name, float(value))
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._writer.close()

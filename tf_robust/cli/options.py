@@ -1,0 +1,109 @@
+"""Every command and its flags. Nothing here imports TensorFlow, so help is immediate."""
+
+import dataclasses
+import functools
+import shutil
+import textwrap
+from collections.abc import Callable
+from typing import Any
+
+from absl import flags
+
+_text = flags.DEFINE_string
+_texts = flags.DEFINE_multi_string
+_switch = flags.DEFINE_bool
+_count = functools.partial(flags.DEFINE_integer, lower_bound=1)
+_number = functools.partial(flags.DEFINE_integer, lower_bound=0, upper_bound=2**31 - 1)
+
+_FLAGS: dict[str, tuple[Callable[..., Any], str]] = {
+    "gin_file": (_texts, "A gin file, or a bundled one by name (see `tf-robust list`). Repeats."),
+    "gin_param": (_texts, "A binding, such as PGD.steps=5, that wins over the files. Repeats."),
+    "workdir": (_text, "The folder to write to. The same command on the same folder resumes."),
+    "data": (_texts, "A folder of class folders, an .npz file, a TFDS name, or `demo`."),
+    "test_data": (_text, "Test images. By default the data's own, or else a fifth held out."),
+    "proxy": (_texts, "Generated images: the samples of `generate`, files or a folder. Repeats."),
+    "model": (_text, "A .keras file or a run folder; to train, also a zoo name such as resnet18."),
+    "pixels": (_text, "What the model expects: 0-1 (default), 0-255, signed, imagenet or caffe."),
+    "new_head": (_switch, "Replace the model's last dense layer with one for the data's classes."),
+    "image_size": (_count, "The side that images are resized to, for a zoo network."),
+    "balance_classes": (_switch, "Weight the loss so that each class counts equally."),
+    "norm": (_texts, "linf, l2 or l1."),
+    "epsilon": (_texts, "The radius, with pixels in [0, 1]: 0.3, or 8/255."),
+    "suite": (_text, "standard (AutoAttack), fast, or pgd (PGD-20, to compare with papers)."),
+    "epochs": (_count, "Passes over the training images."),
+    "batch_size": (_count, "Images in a step, over all replicas."),
+    "seed": (_number, "Decides the initial weights, the data's order and all noise."),
+    "limit": (_count, "Evaluate on the first N test images only."),
+    "shift": (_texts, "Another labelled dataset to score the model on. Repeats."),
+    "corruptions": (_switch, "Also score the test images under 15 corruptions at 5 severities."),
+    "corruption_data": (_text, "Also score a published set laid out as CIFAR-10-C is."),
+    "source": (_texts, "A model to craft black-box examples on. Repeats."),
+    "instance_source": (_texts, "A RoCL run whose instance-wise attack crafts them. Repeats."),
+    "distances": (_switch, "Find every image's smallest adversarial distance, not a sample's."),
+    "save_adversarial": (_switch, "Write the adversarial examples to .npz files."),
+    "output": (_text, "The folder that gains a new version."),
+    "count": (_count, "How many images to generate."),
+    "label_with": (_text, "A classifier that labels the samples, and keeps the surest."),
+    "keep": (flags.DEFINE_float, "The share of each class that --label_with keeps."),
+    "vary": (_texts, "NAME=[VALUE, ...] for a gin binding, a flag or gin_file. Repeats."),
+    "seeds": (_count, "Run each setting with this many seeds."),
+    "print_commands": (_switch, "Print each trial's command for a scheduler, and run nothing."),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Command:
+    """A command runs `run` of the module `tf_robust.cli.commands.NAME`.
+
+    Attributes:
+        files: It takes paths after its flags.
+    """
+
+    summary: str
+    required: str = ""
+    optional: str = ""
+    files: bool = False
+    notes: str = ""
+
+    def flags(self) -> flags.FlagValues:
+        values = flags.FlagValues()
+        for name in (*self.required.split(), *self.optional.split()):
+            define, text = _FLAGS[name]
+            define(name, None, text, flag_values=values)
+        return values
+
+    def help(self, name: str) -> str:
+        width = min(shutil.get_terminal_size().columns, 100)
+        usage = [f"tf-robust {name}", *(f"--{flag}=..." for flag in self.required.split())]
+        usage += ["[flags]"] * bool(self.optional) + ["FILE_OR_FOLDER..."] * self.files
+        lines = [" ".join(usage), "", textwrap.fill(f"{self.summary} {self.notes}", width), ""]
+        for flag in (*self.required.split(), *self.optional.split()):
+            head = f"  --{flag}".ljust(22)
+            lines.append(textwrap.fill(_FLAGS[flag][1], width, initial_indent=head, subsequent_indent=" " * 22))
+        return "\n".join(lines).rstrip()
+
+
+_GIN = "gin_file gin_param"
+_TRAINING = (
+    f"{_GIN} data test_data proxy model pixels new_head image_size balance_classes norm epsilon "
+    "epochs batch_size suite limit shift corruptions corruption_data"
+)
+
+COMMANDS = {
+    "train": Command(
+        "Train a robust classifier, evaluate it and export it.",
+        "workdir",
+        f"{_TRAINING} seed",
+        notes="Flags win over gin files. Several --data are pooled.",
+    ),
+    "evaluate": Command(
+        "Attack a model, and write results.json and report.html.",
+        "model workdir",
+        "data norm epsilon suite pixels limit shift corruptions corruption_data source "
+        "instance_source distances save_adversarial seed gin_param",
+        notes="--model may be a SavedModel too. A run folder supplies its own test images and "
+        "threat. --norm and --epsilon repeat: in pairs, or one norm with several radii.",
+    ),
+    "export": Command("Write a SavedModel for TensorFlow Serving.", "model output", "pixels data gin_param"),
+    "list": Command("Show the bundled gin files."),
+}

@@ -1,0 +1,79 @@
+"""What later commands read from the folder of a `train` run."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tf_robust import data, files
+from tf_robust.cli import run_folder, shared
+from tf_robust.cli.experiment import Experiment
+from tf_robust.cli.inputs import open_splits
+from tf_robust.errors import InputError
+
+_DATA_FIELDS = ("data", "test_data", "examples", "only_classes")
+
+_log = logging.getLogger(__name__)
+
+
+def notes(experiment: Experiment, splits: data.Splits) -> dict[str, Any]:
+    """What `train` records for the functions below."""
+    return {
+        "threats": [[threat.norm, threat.epsilon] for threat in experiment.threats],
+        "data": {name: shared.absolute(getattr(experiment, name)) for name in _DATA_FIELDS},
+        "train_images": _images_digest(splits),
+    }
+
+
+def write_histories(folder: Path, stages: dict[str, list[dict[str, float]]]) -> None:
+    files.write_json(folder / "history.json", {"stages": stages})
+
+
+def test_images(model: Path, sources: Sequence[str] | None, shape: Sequence[int] | None) -> data.Pool:
+    """The images to evaluate `model` on: `sources`, or else the test images of its run.
+
+    Where `sources` is what the run trained on, only the part that it held out is a fair test.
+    """
+    folder = _run_of(model)
+    if folder is not None:
+        record = run_folder.record(folder)
+        settings = record["data"]
+        trained_on = [settings["data"]] if isinstance(settings["data"], str) else settings["data"]
+        if not sources or shared.absolute(list(sources)) == trained_on:
+            splits = open_splits(Experiment(**settings), shape)
+            if _images_digest(splits) != record["train_images"]:
+                raise InputError(
+                    f"The data has changed since {folder} trained on it, so the images that it held "
+                    "out cannot be told apart. Give --data that it has never seen."
+                )
+            _log.info("Using the test images that the run held out.")
+            return splits.for_testing()
+    if not sources:
+        raise InputError("`evaluate` needs --data, unless --model is a run folder.")
+    return data.load(sources[0] if len(sources) == 1 else sources, shape).for_testing()
+
+
+def histories(model: Path) -> dict[str, list[dict[str, float]]]:
+    """The training logs of each stage, if `model` belongs to a run."""
+    folder = _run_of(model)
+    if folder is None or not (folder / "history.json").exists():
+        return {}
+    stages: dict[str, list[dict[str, float]]] = files.read_json(folder / "history.json")["stages"]
+    return stages
+
+
+def instance_source(folder: str) -> None:
+    raise NotImplementedError
+
+
+def _run_of(model: Path) -> Path | None:
+    """The run folder that `model` is, or whose model.keras or SavedModel it is."""
+    for folder in (model, *model.resolve().parents[:2]):
+        inside = model == folder or model.resolve().relative_to(folder).parts[0] in ("model.keras", "saved_model")
+        if inside and run_folder.record(folder).get("command") == "train":
+            return folder
+    return None
+
+
+def _images_digest(splits: data.Splits) -> str:
+    return data.Pool(splits.train.images).digest()

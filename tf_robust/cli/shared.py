@@ -1,0 +1,66 @@
+"""Steps that several commands take."""
+
+import logging
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import tensorflow as tf
+
+from tf_robust.cli import console
+from tf_robust.errors import InputError
+from tf_robust.evaluation import Results
+
+CURVE_IMAGES = 200
+"""How many images the report's curve of accuracy against ε rests on, unless all are asked for."""
+
+_log = logging.getLogger(__name__)
+
+
+def absolute(source: Any) -> Any:
+    """Makes paths absolute, so that a saved config works from anywhere. Names stay as they are."""
+    if isinstance(source, list):
+        return list(map(absolute, source))
+    if isinstance(source, str) and source not in ("", "demo") and Path(source).exists():
+        return str(Path(source).resolve())
+    return source
+
+
+def data_flags(options: SimpleNamespace) -> dict[str, Any]:
+    """The bindings for the flags that `train` and `generate` share."""
+    sources = absolute(options.data)
+    return {
+        "Experiment.data": sources[0] if sources and len(sources) == 1 else sources,
+        "Experiment.test_data": absolute(options.test_data),
+        "Experiment.image_size": options.image_size,
+        "Experiment.seed": options.seed,
+        "Stage.epochs": options.epochs,
+        "Stage.batch_size": options.batch_size,
+    }
+
+
+def corruptions(options: SimpleNamespace) -> Any:
+    if options.corruptions and options.corruption_data:
+        raise InputError("Give --corruptions or --corruption_data, not both.")
+    return absolute(options.corruption_data) or options.corruptions
+
+
+def progress_folder(workdir: Path) -> Path | None:
+    """Where an evaluation keeps its progress. Several workers must stay in step, so they keep none."""
+    if isinstance(tf.distribute.get_strategy(), tf.distribute.MultiWorkerMirroredStrategy):
+        return None
+    return workdir / ".evaluation"
+
+
+def conclude(results: Results, workdir: Path, before: Results | None = None) -> None:
+    """Prints the summary of a report that has been written."""
+    shutil.rmtree(workdir / ".evaluation", ignore_errors=True)
+    if before:
+        console.show("Before training")
+        console.show(before.table())
+        console.show("After training")
+    console.show(results.table())
+    for warning in results.warnings:
+        _log.warning("%s", warning)
+    _log.info("Report: %s", workdir / "report.html")

@@ -1,0 +1,150 @@
+"""Builds one stage's trainer from its settings, and runs it with checkpoints."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from tf_robust import data, models, schedules
+from tf_robust.cli import console
+from tf_robust.cli.experiment import Stage
+from tf_robust.cli.monitor import Monitor
+from tf_robust.data import Pool
+from tf_robust.errors import InputError
+from tf_robust.network import all_layers
+from tf_robust.trainers import Checkpoints, KeepBest, Trainer
+from tf_robust.trainers.adversarial import AdversarialTrainer
+from tf_robust.trainers.feed import Feed
+
+_PAPERS_REAL_SHARE = 0.4
+_MONITORS = {"robust": "val_robust_accuracy", "clean": "val_accuracy"}
+
+_log = logging.getLogger(__name__)
+
+
+class Training:
+    """A stage that is ready to run: whatever can be refused has been.
+
+    Attributes:
+        history: The logs of its epochs, once it has run.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        stage: Stage,
+        model: keras.Model,
+        splits: data.Splits,
+        *,
+        workdir: Path,
+        seed: int,
+        proxies: Sequence[Pool] = (),
+        pretrained: bool = False,
+    ) -> None:
+        self.name, self.stage, self.history = name, stage, list[dict[str, float]]()
+        self._model, self._workdir = model, workdir
+        self.pool = data.load(stage.data, splits.train.image_shape).train if stage.data else splits.train
+        self.pool = self.pool.first(stage.examples)
+        self._validation = splits.validation
+        self._source = self._mixed(proxies)
+        feed = Feed.of(self._source, None, stage.batch_size)
+        self._steps: int = stage.steps_per_epoch or feed.steps_per_epoch() or 1
+        rate = stage.learning_rate * (stage.finetune_factor if pretrained else 1)
+        with self._only_its_layers():
+            self.trainer = self._new_trainer(seed)
+            self.trainer.compile(self._new_optimizer(rate))
+            self.trainer.prepare(feed, stage.epochs)
+        validates = self.trainer.needs_labels and self._validation is not None
+        if stage.select == "robust" and not isinstance(self.trainer, AdversarialTrainer):
+            raise InputError("Stage.select = 'robust' needs an adversarial trainer. Use 'clean' or 'last'.")
+        if stage.select != "last" and not validates:
+            raise InputError("This stage has no labelled validation, so Stage.select must be 'last'.")
+        self._validation = self._validation if validates else None
+
+    def run(self) -> None:
+        stage, trainer = self.stage, self.trainer
+        extras = {"best": KeepBest(_MONITORS[stage.select])} if stage.select in _MONITORS else {}
+        checkpoints = Checkpoints(self._workdir / "checkpoints" / self.name, extras, stage.checkpoint_minutes)
+        with self._only_its_layers(), console.progress(self.name.capitalize()) as tell:
+            if step := checkpoints.restore(trainer):
+                _log.info("Resuming %r from step %d of %d.", self.name, step, self._steps * stage.epochs)
+            epoch, step = divmod(step, self._steps)
+            try:
+                trainer.fit(
+                    self._source,
+                    batch_size=stage.batch_size,
+                    epochs=stage.epochs,
+                    steps_per_epoch=self._steps,
+                    initial_epoch=epoch,
+                    initial_step=step,
+                    class_weight=self._class_weights(),
+                    validation_data=self._validation,
+                    validation_freq=[*range(stage.epochs, 0, -stage.validate_every)],
+                    callbacks=[*extras.values(), Monitor(tell, self._workdir / "tensorboard" / self.name), checkpoints],
+                    verbose=0,
+                )
+            finally:
+                checkpoints.release_signals()
+        self.history = checkpoints.history
+
+    def _new_trainer(self, seed: int) -> Trainer:
+        stage, decay = self.stage, self.stage.average_decay
+        if stage.average_share is not None:
+            decay = 1 - 1 / max(stage.average_share * self._steps * stage.epochs, 2)
+        optional = {"attack": stage.attack, "ramp": stage.ramp}
+        assert stage.trainer is not None
+        trainer: Trainer = stage.trainer(
+            models.encoder_of(self._model) if stage.trains == "encoder" else self._model,
+            augment=stage.augment,
+            label_smoothing=stage.label_smoothing,
+            average_decay=decay,
+            precision=stage.precision,
+            synchronized=stage.synchronized,
+            seed=seed,
+            **{name: value for name, value in optional.items() if value is not None},
+        )
+        trainer.folder = self._workdir / "checkpoints" / self.name
+        return trainer
+
+    def _new_optimizer(self, rate: Any) -> keras.Optimizer:
+        if self.stage.schedule is not None:
+            rate = schedules.LearningRate(rate, self.stage.schedule, self._steps * self.stage.epochs)
+        assert self.stage.optimizer is not None
+        return self.stage.optimizer(learning_rate=rate)
+
+    def _mixed(self, proxies: Sequence[Pool]) -> Pool | data.Stream:
+        share = self.stage.real_share
+        if not proxies and share not in (None, 1):
+            raise InputError("This config trains on generated images too. Add --proxy, such as the samples of `tf-robust generate`.")
+        if not proxies or share == 1:
+            return self.pool
+        if (count := self.stage.proxy_examples) is not None:
+            # A published set may be stored in class order, so its first images are no sample.
+            proxies = [p.select(np.sort(np.random.RandomState(0).permutation(len(p))[:count])) for p in proxies]
+        return data.mix(self.pool, list(proxies), _PAPERS_REAL_SHARE if share is None else share)
+
+    def _class_weights(self) -> dict[int, float] | None:
+        if not (self.stage.balance_classes and self.trainer.needs_labels):
+            return None
+        present, counts = np.unique(self.pool.require_labels(), return_counts=True)
+        return dict(zip(present.tolist(), (counts.mean() / counts).tolist(), strict=True))
+
+    @contextlib.contextmanager
+    def _only_its_layers(self) -> Iterator[None]:
+        """Freezes all but the last dense layer, if that is what the stage trains."""
+        layers = all_layers(self._model) if self.stage.trains == "head" else []
+        before = [layer.trainable for layer in layers]
+        if layers:
+            head = models.last_dense(self._model)
+            for layer in layers:
+                if head not in all_layers(layer):
+                    layer.trainable = False
+        try:
+            yield
+        finally:
+            for layer, trainable in zip(layers, before, strict=True):
+                layer.trainable = trainable

@@ -1,0 +1,115 @@
+"""Reads folders of image files. Each is decoded once, into the cache."""
+
+import collections
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from tf_robust.data import convert, decode, listing, storage
+from tf_robust.data.pool import Pool, sorted_names
+from tf_robust.data.splits import Splits
+from tf_robust.errors import InputError
+
+T = TypeVar("T")
+
+_LONGEST_DEFAULT_SIDE = 224
+_FILES_AT_ONCE = 256
+_NAMED_IN_ERRORS = 10
+
+
+def read_folder(folder: Path, shape: Sequence[int] | None) -> Splits:
+    """Class folders, with or without splits, or a flat folder of unlabelled images."""
+    listings = listing.list_splits(folder)
+    names = {name for part in listings.values() for name in part.names or ()}
+    if "train" in listings and (unknown := names - set(listings["train"].names or names)):
+        raise InputError(f"The classes {sorted(unknown)} of {folder} have no training images.")
+    classes = sorted_names(names)
+    shape = shape or usual_shape([path for part in listings.values() for path in part.paths])
+    pools = {split: _pool(part, classes, shape, str(folder)) for split, part in listings.items()}
+    if "train" not in pools:
+        return Splits(pools.get("test") or pools["validation"])
+    return Splits(**pools)
+
+
+def read_files(paths: Sequence[Path], shape: Sequence[int]) -> Iterator[np.ndarray]:
+    """The images of `paths` in order, one at a time, resized to `shape`."""
+
+    def read(path: Path) -> np.ndarray:
+        pixels = decode.decode(path)
+        return pixels if pixels.shape == tuple(shape) else convert.fit_to(tf.constant(pixels), shape).numpy()
+
+    return _all_or_error(read, paths)
+
+
+def usual_shape(paths: Sequence[Path]) -> tuple[int, int, int]:
+    """The commonest size, shrunk to at most 224 pixels a side, and grey only if every file is."""
+    shapes = list(_all_or_error(decode.stored_shape, paths))
+    counts = collections.Counter(shape[:2] for shape in shapes)
+    height, width = max(counts, key=lambda size: (counts[size], size))
+    scale = min(_LONGEST_DEFAULT_SIDE / max(height, width), 1)
+    channels = max(shape[2] for shape in shapes)
+    return max(round(height * scale), 1), max(round(width * scale), 1), channels
+
+
+def attempt_each(read: Callable[[Path], T], paths: Sequence[Path]) -> Iterator[T | InputError]:
+    """Reads `paths` on all cores, in bounded memory. A file that fails yields its error."""
+
+    def attempt(path: Path) -> T | InputError:
+        try:
+            return read(path)
+        except InputError as error:
+            return error
+
+    with futures.ThreadPoolExecutor() as threads:
+        for start in range(0, len(paths), _FILES_AT_ONCE):
+            yield from threads.map(attempt, paths[start : start + _FILES_AT_ONCE])
+
+
+def _all_or_error(read: Callable[[Path], T], paths: Sequence[Path]) -> Iterator[T]:
+    failures = []
+    for result in attempt_each(read, paths):
+        if isinstance(result, InputError):
+            failures.append(f"  {result}")
+        elif not failures:
+            yield result
+    if failures:
+        raise InputError(
+            f"{len(failures)} of {len(paths)} files cannot be read. Repair or remove them; "
+            "`tf-robust check` lists them all.\n" + "\n".join(failures[:_NAMED_IN_ERRORS])
+        )
+
+
+def _pool(files: listing.Listing, classes: list[str], shape: Sequence[int], name: str) -> Pool:
+    stamps = list(_all_or_error(_stamp, files.paths))
+    cached = storage.cache_path(stamps, tuple(shape), suffix=".npy")
+    key_file = cached.with_suffix(".keys.npy")
+    if not (cached.exists() and key_file.exists()):
+        images = read_files(files.paths, shape)
+        storage.write_npy(cached, images, (len(stamps), *shape), np.uint8)
+        storage.write_npy(key_file, map(_content_key, files.paths), [len(stamps)], np.uint64)
+    labels = None
+    if files.names is not None:
+        labels = [*map({name: index for index, name in enumerate(classes)}.get, files.names)]
+    pool = Pool.of(storage.open_npy(cached), labels, classes if labels else None, name)
+    keys = np.load(key_file)
+    # Folders list class after class. Mixing them makes the first N images a fair sample, and
+    # other bits of the hash do it than those that choose the splits.
+    return dataclasses.replace(pool, keys=keys).select(np.argsort(keys.byteswap(), kind="stable"))
+
+
+def _stamp(path: Path) -> tuple[str, int, int, int]:
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    return str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _content_key(path: Path) -> np.ndarray:
+    return np.frombuffer(hashlib.sha256(path.read_bytes()).digest()[:8], np.uint64)

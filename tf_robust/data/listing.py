@@ -1,0 +1,128 @@
+"""Finds the image files of a folder, with their splits and classes."""
+
+import dataclasses
+import logging
+import os
+import unicodedata
+from pathlib import Path
+
+from tf_robust.errors import InputError
+
+_SPLIT_NAMES = {
+    "train": "train",
+    "training": "train",
+    "val": "validation",
+    "valid": "validation",
+    "validation": "validation",
+    "test": "test",
+    "testing": "test",
+}
+_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r", "$recycle.bin"}
+_NOTES = {".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".yaml", ".yml", ".aae"}
+_NOTE_NAMES = {"readme", "license", "licence"}
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Listing:
+    """Image files and the name of each one's class, or None for unlabelled files."""
+
+    paths: list[Path]
+    names: list[str] | None
+
+
+def list_splits(folder: Path) -> dict[str, Listing]:
+    """The files under `folder`, by split. Without `train/`, `val/` or `test/`, all are "train"."""
+    if lists := sorted(folder.glob("*_labels.txt")):
+        return {_split_of(path): _from_list(path) for path in lists}
+    subfolders = [entry for entry in _entries(folder) if entry.is_dir()]
+    splits = {_SPLIT_NAMES.get(entry.name.lower(), ""): entry for entry in subfolders}
+    # A class may be called "train" or "test", but then it has images and no folders in it.
+    holds_classes = any(
+        name and any(entry.is_dir() for entry in _entries(path)) for name, path in splits.items()
+    )
+    if not subfolders or ("" in splits and not holds_classes):
+        return {"train": _classes(folder)}
+    if "" in splits or len(splits) < len(subfolders):
+        raise InputError(
+            f"{folder} has the folders {sorted(entry.name for entry in subfolders)}. Give either "
+            "class folders, or one each of train, val and test with class folders inside."
+        )
+    return {name: _classes(path) for name, path in splits.items()}
+
+
+def image_files(folder: Path) -> list[Path]:
+    """Every file at any depth, but for system litter and text notes."""
+    found, notes, pending, seen = [], [], [folder], set()
+    while pending:
+        current = pending.pop()
+        if (real := current.resolve()) in seen:
+            continue
+        seen.add(real)
+        for entry in _entries(current):
+            if entry.is_dir():
+                pending.append(entry)
+            elif _is_note(entry):
+                notes.append(entry)
+            else:
+                found.append(entry)
+    if notes:
+        _log.info("Passing over %d text files, such as %s.", len(notes), notes[0])
+    return sorted(found)
+
+
+def _classes(folder: Path) -> Listing:
+    entries = _entries(folder)
+    subfolders = [entry for entry in entries if entry.is_dir()]
+    loose = [entry for entry in entries if not entry.is_dir() and not _is_note(entry)]
+    if not subfolders:
+        if not loose:
+            raise InputError(f"There are no images in {folder}.")
+        return Listing(loose, None)
+    if loose:
+        raise InputError(
+            f"{loose[0]} lies beside the class folders, so it has no class. Move it into one, or "
+            f"out of {folder}. There are {len(loose)} such files."
+        )
+    paths, names = [], []
+    for subfolder in subfolders:
+        found = image_files(subfolder)
+        if not found:
+            _log.warning("The class folder %s has no images.", subfolder)
+        paths += found
+        # macOS stores accents apart from their letters, and other systems do not.
+        names += [unicodedata.normalize("NFC", _readable(subfolder.name))] * len(found)
+    if not paths:
+        raise InputError(f"There are no images in {folder}.")
+    return Listing(paths, names)
+
+
+def _from_list(path: Path) -> Listing:
+    """MNIST-M's layout: `NAME_labels.txt` has lines of "file label" for the folder `NAME`."""
+    folder = path.with_name(path.name.removesuffix("_labels.txt"))
+    lines = path.read_text(encoding="utf-8-sig").splitlines()
+    rows = [line.rsplit(maxsplit=1) for line in lines if line.strip()]
+    if not rows or any(len(row) != 2 for row in rows):
+        raise InputError(f"Each line of {path} must be a file name and a label.")
+    return Listing([folder / name.strip() for name, _ in rows], [label for _, label in rows])
+
+
+def _split_of(label_list: Path) -> str:
+    return _SPLIT_NAMES.get(label_list.stem.split("_")[-2].lower(), "train")
+
+
+def _entries(folder: Path) -> list[Path]:
+    return sorted(
+        entry
+        for entry in folder.iterdir()
+        if not entry.name.startswith(".") and entry.name.lower() not in _LITTER
+    )
+
+
+def _is_note(path: Path) -> bool:
+    return path.suffix.lower() in _NOTES or path.name.lower() in _NOTE_NAMES
+
+
+def _readable(name: str) -> str:
+    return os.fsencode(name).decode(errors="replace")

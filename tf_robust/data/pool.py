@@ -1,0 +1,231 @@
+"""A checked set of images with their labels."""
+
+import dataclasses
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tf_robust.data import storage
+from tf_robust.errors import InputError
+
+_ROUNDING = 1e-4
+"""How far outside [0, 1] resizing may have left a pixel."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pool:
+    """Images in NHWC order, uint8 or float32 in [0, 1]. Make one with `Pool.of`.
+
+    Attributes:
+        labels: Class indices, or None for unlabelled images.
+        classes: The names that the source gives its classes, if it gives any.
+        name: What messages call this data.
+        keys: A hash of each image's file, which keeps copies on one side of a split.
+    """
+
+    images: storage.Images
+    labels: np.ndarray | None = None
+    classes: tuple[str, ...] | None = None
+    name: str = "the data"
+    keys: np.ndarray | None = None
+
+    @classmethod
+    def of(
+        cls,
+        images: Any,
+        labels: Any = None,
+        classes: Sequence[str] | None = None,
+        name: str = "the data",
+    ) -> "Pool":
+        """Checks and normalises arrays. Labels are indices, one-hot rows or class names."""
+        images = _checked_images(images, name)
+        if labels is not None:
+            labels = np.asarray(labels)
+            if labels.dtype.kind in "US":
+                words = labels.astype(str).ravel().tolist()
+                classes = sorted_names(set(words))
+                labels = np.array([*map({c: i for i, c in enumerate(classes)}.get, words)])
+            labels = _checked_labels(labels, images.shape[0], name)
+        pool = cls(images, labels, None if classes is None else tuple(classes), name)
+        if classes is not None:
+            pool.check_labels(len(classes))
+        return pool
+
+    def __len__(self) -> int:
+        return self.images.shape[0]
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        return self.images.shape[1:]
+
+    @property
+    def class_count(self) -> int:
+        return len(self.classes) if self.classes else int(self.require_labels().max()) + 1
+
+    def require_labels(self) -> np.ndarray:
+        if self.labels is None:
+            raise InputError(
+                f"This needs labels, and {self.name} has none. Give class folders, or an .npz "
+                "file with a `label` array. Only RoCL's pretraining can do without."
+            )
+        return self.labels
+
+    def check_labels(self, class_count: int) -> None:
+        if self.labels is not None and self.labels.max() >= class_count:
+            hint = " Labels count from 0." if self.labels.min() == 1 else ""
+            raise InputError(
+                f"There is a label {self.labels.max()} in {self.name}, but only {class_count} "
+                f"classes, 0 to {class_count - 1}.{hint}"
+            )
+
+    def select(self, rows: np.ndarray) -> "Pool":
+        """The given rows, without copying images."""
+        return dataclasses.replace(
+            self,
+            images=storage.Selected(self.images, rows),
+            labels=None if self.labels is None else self.labels[rows],
+            keys=None if self.keys is None else self.keys[rows],
+        )
+
+    def first(self, count: int | None) -> "Pool":
+        """The first `count` images, or all if there are fewer."""
+        if count is not None and count < 1:
+            raise InputError(f"At least one image of {self.name} is needed, not {count}.")
+        return self if count is None or count >= len(self) else self.select(np.arange(count))
+
+    def floats(self, rows: np.ndarray | None = None) -> np.ndarray:
+        """The given rows, or all, as float32 in [0, 1]."""
+        rows = np.arange(len(self)) if rows is None else rows
+        return storage.as_dtype(self.images[rows], np.float32)
+
+    def chunks(self, size: int | None = None) -> Iterator[np.ndarray]:
+        """Row numbers in order, in runs that are small in memory."""
+        yield from storage.chunks(len(self), size or storage.rows_per_chunk(self.image_shape))
+
+    def digest(self) -> str:
+        """Identifies the content. Of a very large pool it reads 100,000 evenly spaced images."""
+        digest = hashlib.sha256(repr((self.images.shape, self.classes)).encode())
+        digest.update(b"" if self.labels is None else self.labels.tobytes())
+        sample = self.select(np.arange(0, len(self), -(-len(self) // 100_000)))
+        for rows in sample.chunks():
+            digest.update(np.ascontiguousarray(sample.images[rows]).data)
+        return digest.hexdigest()[:16]
+
+    def aligned(self, class_count: int, classes: Sequence[str] | None) -> "Pool":
+        """Renumbers the labels for a model with `class_count` outputs, named `classes` or not."""
+        mapping = list(range(class_count))
+        if self.classes and classes:
+            if unknown := [name for name in self.classes if name not in classes]:
+                raise InputError(
+                    f"The model does not know the classes {unknown} of {self.name}. "
+                    f"Its classes are {list(classes)}."
+                )
+            mapping = [classes.index(name) for name in self.classes]
+        elif self.classes and all(name.isdecimal() for name in self.classes):
+            mapping = [int(name) for name in self.classes]
+        elif self.classes and len(self.classes) != class_count:
+            raise InputError(
+                f"The model has {class_count} classes and no names for them, but {self.name} has "
+                f"{len(self.classes)}: {list(self.classes)}. Supply every class, or name each "
+                "folder after its class index."
+            )
+        else:
+            self.check_labels(class_count)
+            classes = classes or self.classes
+        labels = None if self.labels is None else np.array(mapping, np.int32)[self.labels]
+        pool = dataclasses.replace(self, labels=labels, classes=tuple(classes) if classes else None)
+        pool.check_labels(class_count)
+        return pool
+
+
+def join(pools: Sequence[Pool], name: str | None = None) -> Pool:
+    """`pools` end to end. They must agree in image shape, classes and having labels."""
+    first = pools[0]
+    for pool in pools[1:]:
+        if pool.image_shape != first.image_shape:
+            raise InputError(
+                f"{pool.name} has images of shape {pool.image_shape}, but {first.name} has "
+                f"{first.image_shape}."
+            )
+        if pool.classes != first.classes or (pool.labels is None) != (first.labels is None):
+            raise InputError(f"{pool.name} and {first.name} have different classes.")
+    labels = [pool.labels for pool in pools if pool.labels is not None]
+    keys = [pool.keys for pool in pools if pool.keys is not None]
+    return Pool(
+        storage.Joined([pool.images for pool in pools]) if pools[1:] else first.images,
+        np.concatenate(labels) if labels else None,
+        first.classes,
+        name or first.name,
+        np.concatenate(keys) if len(keys) == len(pools) else None,
+    )
+
+
+def sorted_names(names: set[str]) -> list[str]:
+    """Integers in numerical order. Anything else by code point, as Keras orders class folders."""
+    return sorted(names, key=int) if all(map(str.isdecimal, names)) else sorted(names)
+
+
+def natural_key(name: str) -> list[Any]:
+    """Sorts part2 before part10."""
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+
+
+def _checked_images(images: Any, name: str) -> storage.Images:
+    if isinstance(images, storage.FileRows):
+        if images.dtype != np.uint8:
+            for rows in storage.chunks(images.shape[0], storage.rows_per_chunk(images.shape[1:])):
+                _checked_images(images[rows], name)
+        return images
+    array = np.asarray(images)
+    if array.size == 0:
+        raise InputError(f"There are no images in {name}.")
+    array = array[..., None] if array.ndim == 3 else array
+    if array.ndim != 4 or array.dtype.kind not in "buif":
+        raise InputError(
+            f"The images of {name} must be numbers of shape (count, height, width, channels), "
+            f"not {array.dtype} of shape {array.shape}."
+        )
+    if array.shape[-1] > 4 and array.shape[1] in (1, 3):
+        raise InputError(
+            f"The images of {name} have shape {array.shape}, with channels first. "
+            "Transpose them: images.transpose(0, 2, 3, 1)."
+        )
+    if array.dtype == np.uint8:
+        return array
+    low, high = float(array.min()), float(array.max())
+    if array.dtype.kind in "ui" and low >= 0 and high <= 255:
+        return array.astype(np.uint8)
+    if not -_ROUNDING <= low <= high <= 1 + _ROUNDING:
+        remedy = "Undo any normalisation, which belongs inside the model."
+        if np.isnan(low):
+            remedy = "Remove the NaN values."
+        elif low >= 0 and high <= 255:
+            remedy = "Divide them by 255, or convert them to uint8."
+        raise InputError(
+            f"The pixels of {name} run from {low:g} to {high:g}, but must be uint8, or floats in "
+            f"[0, 1]. {remedy}"
+        )
+    array = array.astype(np.float32, copy=False)
+    return np.clip(array, 0, 1) if low < 0 or high > 1 else array
+
+
+def _checked_labels(labels: np.ndarray, count: int, name: str) -> np.ndarray:
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
+        labels = labels.argmax(1)
+    if labels.shape != (count,) or labels.dtype.kind not in "buif":
+        raise InputError(
+            f"There are {count} images in {name}, so it needs {count} class indices or one-hot "
+            f"rows, not {labels.dtype} labels of shape {labels.shape}."
+        )
+    values = labels.astype(np.float64)
+    if (bad := ~((values >= 0) & (values < 2**31) & (values == np.floor(values)))).any():
+        raise InputError(
+            f"Labels must be whole numbers from 0, but {name} has {labels[bad][0]} in row "
+            f"{np.flatnonzero(bad)[0]}."
+        )
+    return labels.astype(np.int32)

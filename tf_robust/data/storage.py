@@ -1,0 +1,163 @@
+"""Arrays of images that are read by row, so that a source may be far larger than memory."""
+
+import hashlib
+import math
+import shutil
+import struct
+import zipfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import IO, Any, Protocol
+
+import numpy as np
+
+from tf_robust import files
+from tf_robust.errors import InputError
+
+IN_MEMORY_BYTES = 1 << 29
+"""Images up to this size are loaded whole. Larger sets stay on disk."""
+
+
+class Images(Protocol):
+    """What a NumPy array offers, and all that the library asks of stored images."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def __getitem__(self, rows: np.ndarray, /) -> np.ndarray: ...
+
+
+class FileRows:
+    """Rows of a C-ordered array inside a file.
+
+    Plain reads keep the process small, where a memory map would count every page it touched.
+    """
+
+    def __init__(self, path: Path, offset: int, shape: Sequence[int], dtype: Any) -> None:
+        self.path, self._offset = path, offset
+        self.shape, self.dtype = tuple(shape), np.dtype(dtype)
+        missing = offset + size_of(self) - path.stat().st_size
+        if missing > 0:
+            raise InputError(f"{path} is truncated: it lacks its last {missing:,} bytes.")
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        result = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        with self.path.open("rb", buffering=0) as file:
+            for target, row in zip(result, rows.tolist(), strict=True):
+                file.seek(self._offset + row * row_bytes)
+                if file.readinto(target) != row_bytes:
+                    raise InputError(f"{self.path} was cut short while it was being read.")
+        return result
+
+
+class Selected:
+    """Some rows of other images, in a given order."""
+
+    def __init__(self, images: Images, rows: np.ndarray) -> None:
+        self._images, self._rows = images, rows
+        self.shape, self.dtype = (len(rows), *images.shape[1:]), images.dtype
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return self._images[self._rows[rows]]
+
+
+class Joined:
+    """Several arrays end to end. If any holds floats, all are read as floats."""
+
+    def __init__(self, parts: Sequence[Images]) -> None:
+        self._parts = parts
+        self._starts = np.cumsum([0, *(part.shape[0] for part in parts)])
+        self.shape = (int(self._starts[-1]), *parts[0].shape[1:])
+        self.dtype = np.result_type(*(part.dtype for part in parts))
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        result = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        owners = np.searchsorted(self._starts, rows, side="right") - 1
+        for owner in np.unique(owners):
+            mine = owners == owner
+            part = self._parts[owner][rows[mine] - self._starts[owner]]
+            result[mine] = as_dtype(part, self.dtype)
+        return result
+
+
+def as_dtype(images: np.ndarray, dtype: Any) -> np.ndarray:
+    """Converts between uint8 and float32 in [0, 1]."""
+    if images.dtype == dtype:
+        return images
+    if dtype == np.uint8:
+        return np.asarray(np.rint(images * 255), np.uint8)
+    return images / np.float32(255) if images.dtype == np.uint8 else images.astype(np.float32)
+
+
+def size_of(images: Images) -> int:
+    return math.prod(images.shape) * images.dtype.itemsize
+
+
+def chunks(count: int, size: int) -> list[np.ndarray]:
+    """The row numbers below `count`, in runs of at most `size`."""
+    return [np.arange(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def rows_per_chunk(image_shape: Sequence[int], pixels: int = 1 << 22) -> int:
+    return max(pixels // math.prod(image_shape), 1)
+
+
+def write_npy(path: Path, parts: Iterable[np.ndarray], shape: Sequence[int], dtype: Any) -> None:
+    """Writes consecutive `parts` of an array to one `.npy` file, atomically."""
+    header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": tuple(shape)}
+    files.require_space(path.parent, math.prod(shape) * np.dtype(dtype).itemsize, path.name)
+    with files.atomic(path) as draft, draft.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        for part in parts:
+            file.write(np.ascontiguousarray(part, dtype).data)
+
+
+def open_npy(path: Path, budget: int | None = None) -> Images:
+    """The array of a `.npy` file, left on disk if it is larger than `budget` bytes."""
+    with path.open("rb") as file:
+        shape, dtype, on_disk = _header(file, budget)
+        rows = FileRows(path, file.tell(), shape, dtype)
+    return rows if on_disk else np.load(path)
+
+
+def open_npz_member(path: Path, key: str, budget: int | None = None) -> Images:
+    """One array of an `.npz` file. A large compressed one is unpacked into the cache, once."""
+    with zipfile.ZipFile(path) as archive:
+        member = archive.getinfo(f"{key}.npy")
+        with archive.open(member) as file:
+            shape, dtype, on_disk = _header(file, budget)
+            header_bytes = file.tell()
+            file.seek(0)
+            if not on_disk:
+                return np.lib.format.read_array(file, allow_pickle=False)
+            if member.compress_type != zipfile.ZIP_STORED:
+                unpacked = cache_path(path.name, member.CRC, member.file_size, suffix=".npy")
+                if not unpacked.exists():
+                    files.require_space(unpacked.parent, member.file_size, f"Unpacking {path}")
+                    with files.atomic(unpacked) as draft, draft.open("wb") as target:
+                        shutil.copyfileobj(file, target)
+                return open_npy(unpacked, budget)
+    with path.open("rb") as raw:
+        # A member's bytes follow its 30-byte local header, its name and its extra field.
+        raw.seek(member.header_offset + 26)
+        start = member.header_offset + 30 + sum(struct.unpack("<HH", raw.read(4)))
+    return FileRows(path, start + header_bytes, shape, dtype)
+
+
+def cache_path(*identity: Any, suffix: str) -> Path:
+    """A file in the cache, named after everything that decides its content."""
+    digest = hashlib.sha256(repr((files.FORMAT_VERSION, identity)).encode()).hexdigest()
+    return files.cache_folder() / f"{digest[:32]}{suffix}"
+
+
+def _header(file: IO[bytes], budget: int | None) -> tuple[tuple[int, ...], np.dtype, bool]:
+    """An array's shape and type, and whether it should stay on disk."""
+    first = np.lib.format.read_magic(file) == (1, 0)
+    read = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+    shape, fortran, dtype = read(file)
+    large = math.prod(shape) * dtype.itemsize > (IN_MEMORY_BYTES if budget is None else budget)
+    return shape, dtype, large and not fortran and len(shape) == 4 and dtype in ("u1", "f4")

@@ -1,0 +1,131 @@
+"""Runs attacks on the images that still stand, and repacks them as they fall."""
+
+import functools
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_robust import attacks, losses, parallel
+from tf_robust.attacks.pgd import input_gradient
+from tf_robust.attacks.search import Search
+from tf_robust.evaluation.ledger import Ledger
+from tf_robust.evaluation.subject import Classifier
+from tf_robust.threats import Threat
+
+_FIRST_CHUNK = 4
+_EXPECTATION_DRAWS = 20
+
+
+class Arsenal:
+    """The attacks on one model in one norm. Each is traced when it is first used."""
+
+    def __init__(self, classifier: Classifier, threat: Threat) -> None:
+        frozen = classifier.frozen
+        draws = _EXPECTATION_DRAWS if classifier.stochastic else 1
+        self.apgd = attacks.make_apgd(frozen, threat, fused=True, draws=draws)
+        self.fab = attacks.FAB(frozen, threat, fused=True)
+        self.square = attacks.make_square(frozen, threat, fused=True)
+        # Short runs would spend longer compiling their arithmetic than it saves.
+        self.short_apgd = attacks.make_apgd(frozen, threat, fused=False, draws=draws, scale_free=False)
+        self.short_fab = attacks.FAB(frozen, threat, fused=False)
+        self.short_square = attacks.make_square(frozen, threat, fused=False)
+
+
+class Driver:
+    """Attacks one block of images, on behalf of its `ledger`.
+
+    Attributes:
+        logits: The model's on the clean images.
+        offset: The block's position in the data. With `seed`, it decides each image's noise.
+        notes: What the suites noticed along the way.
+    """
+
+    def __init__(
+        self, ledger: Ledger, arsenal: Arsenal, logits: np.ndarray, offset: int, seed: int
+    ) -> None:
+        self.ledger, self.arsenal, self.logits = ledger, arsenal, logits
+        self.offset, self.seed = offset, seed
+        self.notes: dict[str, float] = {}
+        self.batch_size = parallel.batch_size(ledger.images.shape[1:])
+
+    @functools.cached_property
+    def rivals(self) -> np.ndarray:
+        """For each image, the wrong classes from the likeliest down."""
+        wrong = self.logits.copy()
+        wrong[np.arange(len(wrong)), self.ledger.labels] = -np.inf
+        return np.argsort(-wrong, axis=1, kind="stable")[:, :-1].astype(np.int32)
+
+    def run(
+        self,
+        name: str,
+        search: Search,
+        iterations: int,
+        rows: np.ndarray,
+        radius: float | np.ndarray,
+        targets: int | np.ndarray = -1,
+        restart: int = 0,
+    ) -> np.ndarray:
+        """Runs `search` on `rows`, which may repeat with other `targets`.
+
+        Returns each one's last score: infinite where its image was broken.
+        """
+        key = (self.seed, zlib.crc32(name.encode()), restart)
+        plan = search.plan(iterations, self.ledger.images.shape[1:], np.random.default_rng(key))
+        radius, targets = np.broadcast_to(radius, len(rows)), np.broadcast_to(targets, len(rows))
+        scores = np.full(len(rows), np.inf, np.float32)
+        for part in self.batches(len(rows)):
+            part = part[~self.ledger.within(radius[part], rows[part])]
+            if len(part) == 0:
+                continue
+            problem = {
+                "images": self.ledger.images[rows[part]],
+                "labels": self.ledger.labels[rows[part]],
+                "radius": radius[part].astype(np.float32),
+                "targets": targets[part].astype(np.int32),
+            }
+            noise = [
+                np.random.default_rng((*key, self.offset + row, target + 2))
+                for row, target in zip(rows[part].tolist(), targets[part].tolist(), strict=True)
+            ]
+            state, done, length = search.begin(problem, noise), 0, _FIRST_CHUNK
+            while len(part) and done < len(plan):
+                state = search.advance(state, plan[done : done + length])
+                done, length = done + length, min(2 * length, search.longest_chunk)
+                # At the end, a stochastic model's near misses and FAB's far hits count too.
+                ready = np.isfinite(state["score"]) if done >= len(plan) else state["score"] >= 0
+                if ready.any():
+                    self.ledger.submit(rows[part][ready], state["candidate"][ready], name)
+                standing = ~self.ledger.within(radius[part], rows[part])
+                if not standing.all():
+                    part, state = part[standing], {k: v[standing] for k, v in state.items()}
+            scores[part] = state["score"]
+        return np.where(self.ledger.within(radius, rows), np.inf, scores)
+
+    def craft(self, name: str, make: Callable[..., np.ndarray], rows: np.ndarray) -> np.ndarray:
+        """Submits `make((images, labels), seed)` for `rows`. Returns which were misclassified."""
+        wrong = np.zeros(len(rows), bool)
+        for part in self.batches(len(rows)):
+            batch = (self.ledger.images[rows[part]], self.ledger.labels[rows[part]])
+            seed = np.int32([self.seed, self.offset + rows[part[0]]])
+            wrong[part] = self.ledger.submit(rows[part], make(batch, seed), name)
+        return wrong
+
+    def batches(self, count: int) -> list[np.ndarray]:
+        """`count` positions in batches of nearly equal size."""
+        return np.array_split(np.arange(count), -(-count // self.batch_size)) if count else []
+
+
+def gradient_probe(classifier: Classifier) -> parallel.Compiled:
+    """From (images, labels) to the size of each image's gradient: 0 or NaN where it is useless."""
+
+    def size(batch: Any) -> tf.Tensor:
+        images, labels = batch
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(images)
+            loss = losses.log_odds_of_error(classifier.frozen()(images), labels)
+        return tf.reduce_sum(tf.abs(input_gradient(tape, loss, images)), [1, 2, 3])
+
+    return parallel.Compiled(size)

@@ -1,0 +1,149 @@
+"""`evaluate`, the way in to this package."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tf_robust import data, files, parallel
+from tf_robust.data.pool import Pool
+from tf_robust.errors import InputError
+from tf_robust.evaluation import cautions, corrupted, transfer
+from tf_robust.evaluation.campaign import Campaign, Progress, check_suite
+from tf_robust.evaluation.driver import gradient_probe
+from tf_robust.evaluation.results import Results
+from tf_robust.evaluation.subject import Classifier, Subject
+from tf_robust.threats import Threat
+
+_PROBED_IMAGES = 256
+
+
+def evaluate(
+    model: Any,
+    images: Any,
+    labels: Any = None,
+    threats: Threat | Sequence[Threat] = (),
+    *,
+    suite: str = "standard",
+    pixels: str = "0-1",
+    limit: int | None = None,
+    shifts: Mapping[str, Any] | None = None,
+    corruptions: bool | files.PathLike = False,
+    sources: Sequence[Any] = (),
+    distances: bool | int = False,
+    keep_adversarial: bool = False,
+    seed: int = 0,
+    progress_folder: files.PathLike | None = None,
+    on_progress: Progress = lambda doing, share: None,
+) -> Results:
+    """Measures a classifier's clean accuracy, and what is left of it under attacks and shifts.
+
+    Args:
+        model: A Keras model, a `.keras` file, a run folder, or a SavedModel with a float signature.
+        images: An array, a `tf.data.Dataset` with labels, or anything that `--data` takes.
+        labels: Class indices, for an array of images.
+        threats: One threat or several, in any norms.
+        suite: "standard" is AutoAttack. "fast" comes close to it in a fraction of the time.
+            "pgd" is PGD-20, only for comparing with papers.
+        pixels: What the model expects: "0-1", "0-255", "signed", "imagenet" or "caffe".
+        limit: Use only the first so many images of each dataset.
+        shifts: Other labelled datasets by name, each given as `images` is or as a pair of arrays.
+        corruptions: True corrupts the images in 15 ways. A folder is read as CIFAR-10-C is laid out.
+        sources: Models to craft black-box examples on.
+        distances: Search for the smallest adversarial distance of all images, or of the first so many.
+        keep_adversarial: Return the adversarial examples too.
+        progress_folder: Where to keep progress, so that the same call resumes after an interruption.
+    """
+    if isinstance(labels, Threat):
+        raise InputError("Name the threat when the images carry their labels: threats=Linf(8 / 255).")
+    threats = list(dict.fromkeys([threats] if isinstance(threats, Threat) else threats))
+    check_suite(suite)
+    subject = Subject.of(model, pixels)
+    pool = _open(images, labels, subject.image_shape, limit)
+    classifier = subject.classifier(pool.image_shape)
+    pool = pool.aligned(classifier.class_count, subject.classes)
+    shifted = {
+        name: _open(source, None, pool.image_shape, limit).aligned(classifier.class_count, pool.classes)
+        for name, source in (shifts or {}).items()
+    }
+    for threat in threats:
+        threat.check_fits(pool.image_shape)
+    crafting = {s.name: s.prepare(classifier) for s in map(transfer.Source.of, sources)}
+    corrupted_sets = corrupted.open_sets(corruptions, pool, limit, seed)
+
+    logits = _logits(classifier, pool)
+    results = Results(
+        subject.name,
+        pool.name,
+        list(pool.classes or map(str, range(classifier.class_count))),
+        pool.require_labels(),
+        logits.argmax(1),
+        shifts={name: _hits(classifier, other) for name, other in shifted.items()},
+    )
+    results.warnings.extend(cautions.about_data(results, subject.pixels))
+    for done, (source, kind, severities) in enumerate(corrupted_sets):
+        on_progress(f"corruption: {kind}", done / len(corrupted_sets))
+        accuracies = [float(_hits(classifier, make()).mean()) for make in severities]
+        results.corruptions.setdefault(source, {})[kind] = accuracies
+    results.warnings.extend(corrupted.missing_types(results.corruptions))
+    if not threats:
+        return results
+
+    probed = pool.first(min(_PROBED_IMAGES, parallel.batch_size(pool.image_shape)))
+    sizes = gradient_probe(classifier)((probed.floats(), probed.labels))
+    results.warnings.extend(cautions.about_model(classifier, suite, sizes))
+    campaign = Campaign(
+        classifier,
+        pool,
+        logits,
+        suite,
+        seed,
+        crafting,
+        distance_count=len(pool) if distances is True else int(distances),
+        keep_adversarial=keep_adversarial,
+        blind=not (np.isfinite(sizes) & (sizes > 0)).all(),
+        folder=Path(progress_folder) if progress_folder else None,
+    )
+    return _attacked(results, campaign, threats, on_progress)
+
+
+def _attacked(
+    results: Results, campaign: Campaign, threats: list[Threat], on_progress: Progress
+) -> Results:
+    norms, outcomes = list(dict.fromkeys(threat.norm for threat in threats)), {}
+    for done, norm in enumerate(norms):
+
+        def tell(doing: str, share: float, done: int = done) -> None:
+            on_progress(doing, (done + share) / len(norms))
+
+        found, nearest = campaign.run([threat for threat in threats if threat.norm == norm], tell)
+        outcomes |= {result.threat: result for result in found}
+        if len(nearest):
+            results.distances[norm] = nearest
+    for threat in threats:
+        results.warnings.extend(cautions.about_attacks(outcomes[threat], threat in campaign.escalated))
+    return dataclasses.replace(results, threats=[outcomes[threat] for threat in threats])
+
+
+def _open(source: Any, labels: Any, shape: tuple[int, ...] | None, limit: int | None) -> Pool:
+    if isinstance(source, str | os.PathLike):
+        pool = data.load(source, shape).for_testing()
+    else:
+        pool = data.as_pool(source, labels)
+    pool.require_labels()
+    return data.conform(pool.first(limit), shape)
+
+
+def _logits(classifier: Classifier, pool: Pool) -> np.ndarray:
+    size = parallel.batch_size(pool.image_shape)
+    logits = np.concatenate([classifier.logits(pool.floats(rows)) for rows in pool.chunks(size)])
+    if np.isnan(logits).any():
+        raise InputError(f"The model returns NaN for image {np.isnan(logits).any(1).argmax()} of {pool.name}.")
+    return logits
+
+
+def _hits(classifier: Classifier, pool: Pool) -> np.ndarray:
+    return np.asarray(_logits(classifier, pool).argmax(1) == pool.labels)

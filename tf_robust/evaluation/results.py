@@ -1,0 +1,192 @@
+"""What an evaluation found, for programs and for people."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import scipy.special
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tf_robust.evaluation.ledger import MISCLASSIFIED
+from tf_robust.threats import Threat
+
+
+def interval(successes: np.ndarray) -> tuple[float, float]:
+    """The exact 95% confidence interval (Clopper–Pearson) for the mean of boolean `successes`."""
+    count, hits = len(successes), int(successes.sum())
+    low = scipy.special.betaincinv(hits, count - hits + 1, 0.025) if hits else 0.0
+    high = scipy.special.betaincinv(hits + 1, count - hits, 0.975) if hits < count else 1.0
+    return float(low), float(high)
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """One broken image, for the report's gallery."""
+
+    row: int
+    image: np.ndarray
+    adversarial: np.ndarray
+    prediction: int
+    distance: float
+
+
+@dataclasses.dataclass(frozen=True)
+class ThreatResult:
+    """The outcome of one suite at one radius.
+
+    Attributes:
+        attack: The suite's name in words, such as "AutoAttack".
+        broken_by: For each image, the first attack that broke it, or "" if none did.
+        transfers: For each source model, the accuracy on the examples crafted there.
+        adversarial: If asked for, each image's adversarial example, or itself if it has none.
+    """
+
+    threat: Threat
+    suite: str
+    attack: str
+    broken_by: np.ndarray
+    transfers: dict[str, float] = dataclasses.field(default_factory=dict)
+    gallery: list[Example] = dataclasses.field(default_factory=list)
+    adversarial: np.ndarray | None = None
+
+    @property
+    def robust(self) -> np.ndarray:
+        return np.asarray(self.broken_by == "")
+
+    @property
+    def robust_accuracy(self) -> float:
+        return float(self.robust.mean())
+
+    @property
+    def removed(self) -> dict[str, int]:
+        """How many images each attack was the first to break, most first."""
+        names, counts = np.unique(self.broken_by, return_counts=True)
+        pairs = sorted(zip(names.tolist(), counts.tolist(), strict=True), key=lambda p: -p[1])
+        return {name: count for name, count in pairs if name not in ("", MISCLASSIFIED)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    """Print it for a table. Accuracies are fractions of all the images evaluated.
+
+    Attributes:
+        distances: By norm, the distance of the nearest adversarial example found for each of the
+            first images: 0 if it is misclassified, infinite if none was found.
+        shifts: For each other dataset, whether each of its images was classified correctly.
+        corruptions: By source ("regenerated", or a published set), type and severity, the accuracy.
+    """
+
+    model: str
+    data: str
+    classes: list[str]
+    labels: np.ndarray
+    predictions: np.ndarray
+    threats: list[ThreatResult] = dataclasses.field(default_factory=list)
+    distances: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    shifts: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    corruptions: dict[str, dict[str, list[float]]] = dataclasses.field(default_factory=dict)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def correct(self) -> np.ndarray:
+        return np.asarray(self.labels == self.predictions)
+
+    @property
+    def clean_accuracy(self) -> float:
+        return float(self.correct.mean())
+
+    @property
+    def robust_accuracy(self) -> float:
+        """The share of images that withstood every threat."""
+        return float(np.all([self.correct, *(t.robust for t in self.threats)], axis=0).mean())
+
+    def by_class(self, successes: np.ndarray) -> list[float | None]:
+        """The mean of `successes` in each class, or None for a class without images."""
+        counts = np.bincount(self.labels, minlength=len(self.classes))
+        hits = np.bincount(self.labels, successes, len(self.classes))
+        return [float(h / n) if n else None for h, n in zip(hits, counts, strict=True)]
+
+    def summary(self) -> list[tuple[str, str, float, tuple[float, float] | None, int | None]]:
+        """The headline rows: the test, how it was made, the accuracy, its interval, the count."""
+        measured = [("Clean", "no attack", self.correct)]
+        measured += [(str(t.threat), t.attack, t.robust) for t in self.threats]
+        measured += [(name, "shifted data", hits) for name, hits in self.shifts.items()]
+        rows: list[Any] = [
+            (name, how, float(hits.mean()), interval(hits), len(hits)) for name, how, hits in measured
+        ]
+        for result in self.threats:
+            for source, accuracy in result.transfers.items():
+                how = f"black box, from {source}"
+                rows.append((str(result.threat), how, accuracy, None, len(self.labels)))
+        for source, table in self.corruptions.items():
+            how = f"{source}: {len(table)} types × 5 severities"
+            rows.append(("Corruptions", how, _mean(table), None, None))
+        return rows
+
+    def table(self) -> Table:
+        table = Table("Test", "Method", box=None, header_style="bold")
+        for heading in ("Accuracy", "95% interval", "Images"):
+            table.add_column(heading, justify="right", no_wrap=True)
+        for name, how, accuracy, bounds, count in self.summary():
+            spread = f"{bounds[0]:.1%} to {bounds[1]:.1%}" if bounds else ""
+            table.add_row(Text(name), Text(how), f"{accuracy:.1%}", spread, f"{count:,}" if count else "")
+        return table
+
+    def __str__(self) -> str:
+        console = Console(width=100, color_system=None)
+        with console.capture() as captured:
+            console.print(self.table())
+        return "\n".join([captured.get().rstrip(), *(f"Warning: {w}" for w in self.warnings)])
+
+    __repr__ = __str__
+
+    def to_dict(self) -> dict[str, Any]:
+        """The content of `results.json`."""
+        return {
+            "model": self.model,
+            "data": self.data,
+            "examples": len(self.labels),
+            "classes": self.classes,
+            "clean_accuracy": self.clean_accuracy,
+            "clean_interval": interval(self.correct),
+            "clean_by_class": self.by_class(self.correct),
+            "threats": [
+                {
+                    "norm": result.threat.norm,
+                    "epsilon": result.threat.epsilon,
+                    "suite": result.suite,
+                    "attack": result.attack,
+                    "robust_accuracy": result.robust_accuracy,
+                    "interval": interval(result.robust),
+                    "by_class": self.by_class(result.robust),
+                    "removed": result.removed,
+                    "transfers": result.transfers,
+                }
+                for result in self.threats
+            ],
+            "shifts": {name: float(hits.mean()) for name, hits in self.shifts.items()},
+            "corruptions": {
+                source: {"mean_accuracy": _mean(table), "by_type": table}
+                for source, table in self.corruptions.items()
+            },
+            "warnings": self.warnings,
+        }
+
+    def per_image(self) -> dict[str, np.ndarray]:
+        """The content of `examples.npz`."""
+        return {
+            "label": self.labels,
+            "prediction": self.predictions,
+            **{f"robust_{slug(t.threat)}": t.robust for t in self.threats},
+            **{f"distance_{norm}": values for norm, values in self.distances.items()},
+        }
+
+
+def slug(threat: Threat) -> str:
+    return f"{threat.norm}_{threat.epsilon:.6g}"
+
+
+def _mean(table: dict[str, list[float]]) -> float:
+    return float(np.mean(list(table.values())))

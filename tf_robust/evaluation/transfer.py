@@ -1,0 +1,66 @@
+"""Attacks that make one image apiece with PGD: black-box transfer, and the papers' PGD-20."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_robust import losses, parallel
+from tf_robust.attacks.pgd import PGD, LossFn
+from tf_robust.errors import InputError
+from tf_robust.evaluation.subject import Classifier, Subject
+from tf_robust.rng import Rng
+from tf_robust.threats import Threat
+
+LossMaker = Callable[[tf.Tensor, tf.Tensor, Rng], LossFn]
+"""From clean images, labels and noise to the loss that the attack climbs."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """Where adversarial examples are crafted, with no access to the model that they then meet.
+
+    Attributes:
+        prepare: Given the model under test, makes the loss to climb.
+    """
+
+    name: str
+    prepare: Callable[[Classifier], LossMaker]
+
+    @classmethod
+    def of(cls, source: Any) -> "Source":
+        """Cross-entropy on another classifier, given in any way that `evaluate` takes a model."""
+        if isinstance(source, Source):
+            return source
+        subject = Subject.of(source)
+
+        def prepare(target: Classifier) -> LossMaker:
+            classifier = subject.classifier(target.image_shape)
+            if classifier.class_count != target.class_count:
+                raise InputError(
+                    f"The source {subject.name} has {classifier.class_count} classes, and the "
+                    f"model under test has {target.class_count}."
+                )
+            return cross_entropy_of(classifier)
+
+        return cls(subject.name, prepare)
+
+
+def cross_entropy_of(classifier: Classifier) -> LossMaker:
+    def make(images: tf.Tensor, labels: tf.Tensor, rng: Rng) -> LossFn:
+        logits_fn = classifier.frozen()
+        return lambda points: losses.log_odds_of_error(logits_fn(points), labels)
+
+    return make
+
+
+def pgd20(make_loss: LossMaker, threat: Threat) -> parallel.Compiled:
+    """20 steps of ε/10 from one random start, as RoCL's tables use. For `Driver.craft`."""
+    attack = PGD(threat, steps=20, relative_step=0.1)
+
+    def craft(batch: tuple[tf.Tensor, tf.Tensor], seed: tf.Tensor) -> tf.Tensor:
+        rng = Rng(seed)
+        return attack(make_loss(*batch, rng), batch[0], rng).images
+
+    return parallel.Compiled(craft)

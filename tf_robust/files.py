@@ -1,0 +1,76 @@
+"""Writing files so that a crash or a full disk never leaves half of one."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tf_robust.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+FORMAT_VERSION = 1
+"""Stamped on everything stored. Raise it only together with a migration."""
+
+
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a hidden sibling to write, a file or a folder, which then takes the name `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.stem}.{os.getpid()}.draft{path.suffix}")
+    try:
+        yield draft
+        if draft.is_file():
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Writes `content` with the format version."""
+    write_text(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Reads what `write_json` wrote."""
+    try:
+        content: dict[str, Any] = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}") from error
+    check_version(content.pop("format_version", None), path)
+    return content
+
+
+def check_version(version: Any, path: Path) -> None:
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this tf_robust reads version "
+            f"{FORMAT_VERSION}. If a later release wrote it, upgrade tf_robust."
+        )
+
+
+def cache_folder() -> Path:
+    """Where decoded images are kept: `$TF_ROBUST_CACHE`, or else `~/.cache/tf_robust`."""
+    return Path(os.environ.get("TF_ROBUST_CACHE") or Path.home() / ".cache" / "tf_robust")
+
+
+def require_space(folder: Path, size: int, purpose: str) -> None:
+    """Refuses a job whose `size` bytes will not fit on the disk that holds `folder`."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    free = shutil.disk_usage(existing).free
+    if size > free:
+        raise InputError(
+            f"{purpose} needs {size / 1e9:,.1f} GB in {folder}, where {free / 1e9:,.1f} GB is free."
+        )

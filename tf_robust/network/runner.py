@@ -1,0 +1,126 @@
+"""The one way in which the library calls a Keras model."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_robust import hardware
+from tf_robust.errors import InputError
+from tf_robust.network import kernels, logits, passes
+from tf_robust.rng import Rng
+
+
+class Network:
+    """A Keras model as a function from [0, 1] images to float32 logits.
+
+    Args:
+        model: Sequential, functional or subclassed. It is built if need be, and never altered.
+        image_shape: Height, width and channels of the images it will get.
+        dtype: The type that its convolutions run in. Weights, pixels and logits stay float32.
+        head: Whether the outputs are class scores. Without one they are returned as they are.
+        synchronized: Take BatchNorm's statistics over all replicas.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        image_shape: Sequence[int],
+        dtype: tf.DType = tf.float32,
+        *,
+        head: bool = True,
+        synchronized: bool = False,
+    ) -> None:
+        self.model, self.dtype, self._head = model, dtype, head
+        try:
+            outputs = model(logits.probe_images(tuple(image_shape)), training=False)
+        except (ValueError, tf.errors.InvalidArgumentError) as error:
+            raise InputError(
+                f"The model does not take images of shape {tuple(image_shape)}: {error}"
+            ) from error
+        if not tf.is_tensor(outputs) or outputs.shape.rank != 2:
+            shapes = keras.tree.map_structure(lambda tensor: tuple(tensor.shape[1:]), outputs)
+            raise InputError(f"The model must return one vector an image, not {shapes}.")
+        self._classes = int(outputs.shape[-1])
+        self._width = self._classes if head else 0
+        self._probabilities = logits.are_probabilities(outputs.numpy())
+        self.layers = passes.all_layers(model)
+        self._synchronized = self.layers if synchronized else []
+        self._fast_layers = [layer for layer in self.layers if kernels.is_supported(layer)]
+
+    @property
+    def outputs(self) -> int:
+        """The number of classes, or of features for a model without a head."""
+        return max(self._classes, 2) if self._head else self._classes
+
+    def plain(self, images: tf.Tensor) -> tf.Tensor:
+        """Inference in float32 by the layers' own code: what is verified against, and served."""
+        return self._run(images, None, False)
+
+    def training(self, images: tf.Tensor, rng: Rng) -> tf.Tensor:
+        """A pass in training mode, which updates BatchNorm and draws dropout from `rng`."""
+        with self._training_kernels(rng) as fast:
+            return self._run(images, fast, True)
+
+    def training_with_input_of(
+        self, layer: keras.Layer, images: tf.Tensor, rng: Rng
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Like `training`, but returns the logits together with what `layer` received."""
+        with self._training_kernels(rng) as fast:
+            return self._tapped(images, fast, True, layer)
+
+    def frozen(self, *, batch_statistics: bool = False) -> logits.LogitsFn:
+        """Inference with the weights as they are now, which changes no weight.
+
+        The weights are cast, and BatchNorm is folded into them, in the scope that calls this
+        method. An attack's loop therefore pays for that once.
+
+        Args:
+            batch_statistics: Have BatchNorm normalise by the batch, still without updates.
+        """
+        fast = self._frozen_kernels("batch" if batch_statistics else "moving")
+        return lambda images: self._run(images, fast, False)
+
+    def frozen_with_input_of(
+        self, layer: keras.Layer
+    ) -> Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]:
+        """Like `frozen`, but returns the logits together with what `layer` received."""
+        fast = self._frozen_kernels("moving")
+        return lambda images: self._tapped(images, fast, False, layer)
+
+    @contextlib.contextmanager
+    def _training_kernels(self, rng: Rng) -> Iterator[kernels.Kernels]:
+        with passes.seeded(self.layers, rng), passes.synchronized(self._synchronized):
+            yield kernels.Kernels(self.dtype, "update", self._width)
+
+    def _frozen_kernels(self, statistics: kernels.Statistics) -> kernels.Kernels:
+        graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        outside = graph.as_default if graph else tf.init_scope
+        return kernels.Kernels(self.dtype, statistics, self._width, outside, not hardware.has_gpu())
+
+    def _tapped(
+        self, images: tf.Tensor, fast: kernels.Kernels, training: bool, tap: keras.Layer
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        seen = []
+
+        def handler(layer: keras.Layer, call: Any, inputs: Any, *args: Any, **options: Any) -> Any:
+            if layer is tap:
+                seen.append(inputs)
+            if kernels.is_supported(layer):
+                return fast(layer, call, inputs, *args, **options)
+            return call(inputs, *args, **options)
+
+        with passes.intercepted([tap], handler):
+            outputs = self._run(images, handler, training)
+        if not seen or not tf.is_tensor(seen[-1]):
+            raise InputError(f"The layer {tap.name!r} does not receive one tensor of features.")
+        return outputs, tf.cast(seen[-1], tf.float32)
+
+    def _run(self, images: tf.Tensor, handler: passes.Handler | None, training: bool) -> tf.Tensor:
+        with passes.in_float32(self.layers), passes.intercepted(self._fast_layers, handler):
+            outputs = self.model(images, training=training)
+        if not self._head:
+            return tf.cast(outputs, tf.float32)
+        return logits.as_logits(outputs, probabilities=self._probabilities)

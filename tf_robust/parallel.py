@@ -1,0 +1,108 @@
+"""Runs a function of independent examples compiled, and spread over the replicas in scope."""
+
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_robust import hardware
+
+
+class Compiled:
+    """`function(batch, *shared)`, where `batch` and the result are nests with a row an example.
+
+    It is traced once for all batch sizes. XLA does compile each size anew, so batches are padded
+    to a size that it has met before where that wastes little.
+
+    Args:
+        fused: The function holds XLA parts of its own, and so needs the padding on a CPU too.
+    """
+
+    def __init__(self, function: Callable[..., Any], *, fused: bool = False) -> None:
+        self._function = function
+        self._strategy = tf.distribute.get_strategy()
+        self._xla = hardware.has_gpu()
+        self._most_waste = 4.0 if self._xla else 1.12 if fused else 1.0
+        self._sizes: set[int] = set()
+        self._graph: Any = None
+
+    def __call__(self, batch: Any, *shared: Any) -> Any:
+        """Takes and returns NumPy arrays."""
+        count = len(tf.nest.flatten(batch)[0])
+        size = self._padded_size(count)
+        if size > count:
+            rows = np.arange(size) % count
+            batch = tf.nest.map_structure(lambda array: array[rows], batch)
+        if self._graph is None:
+            self._graph = self._trace(batch, shared)
+        return tf.nest.map_structure(lambda t: t.numpy()[:count], self._graph(batch, *shared))
+
+    def _padded_size(self, count: int) -> int:
+        replicas = self._strategy.num_replicas_in_sync
+        known = [size for size in self._sizes if count <= size <= count * self._most_waste]
+        size: int = min(known, default=-(-count // replicas) * replicas)
+        self._sizes.add(size)
+        return size
+
+    def _trace(self, batch: Any, shared: tuple[Any, ...]) -> Any:
+        signature = [
+            tf.nest.map_structure(lambda a: tf.TensorSpec((None, *a.shape[1:]), a.dtype), batch),
+            *(tf.TensorSpec(np.shape(value), np.asarray(value).dtype) for value in shared),
+        ]
+        compiled = tf.function(self._function, signature, False, jit_compile=self._xla)
+        replicas = self._strategy.num_replicas_in_sync
+        if replicas == 1:
+            return compiled
+
+        def on_replica(batch: Any, *shared: Any) -> Any:
+            index = tf.distribute.get_replica_context().replica_id_in_sync_group
+
+            def mine(rows: tf.Tensor) -> tf.Tensor:
+                size = tf.shape(rows)[0] // replicas
+                return rows[index * size : (index + 1) * size]
+
+            # A function of its own for each replica reads that replica's copy of the weights.
+            own = tf.function(lambda *a: self._function(*a), autograph=False, jit_compile=self._xla)
+            return own(tf.nest.map_structure(mine, batch), *shared)
+
+        def spread(*arguments: Any) -> Any:
+            results = self._strategy.run(tf.autograph.experimental.do_not_convert(on_replica), arguments)
+            return self._strategy.gather(results, axis=0)
+
+        return tf.function(spread, signature, autograph=False)
+
+
+def fuse(function: Callable[..., Any], enabled: bool = True) -> Callable[..., Any]:
+    """Has XLA merge a function's passes over its arrays, on a CPU as well.
+
+    XLA's CPU convolutions are slow, but its element-wise code is several times faster than
+    TensorFlow's. Compiling takes a moment for each batch size, which only long loops repay.
+    """
+    return tf.function(function, autograph=False, jit_compile=True) if enabled else function
+
+
+def batch_size(image_shape: tuple[int, ...]) -> int:
+    """How many images to run at once outside training."""
+    pixels = (1 << 19) * tf.distribute.get_strategy().num_replicas_in_sync
+    return int(np.clip(pixels // (image_shape[0] * image_shape[1]), 8, 4096))
+
+
+def default_strategy() -> tf.distribute.Strategy:
+    """Every worker that `TF_CONFIG` names, or else every GPU. Call it before any other TF op."""
+    cluster = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
+    if sum(map(len, cluster.values())) > 1:
+        return tf.distribute.MultiWorkerMirroredStrategy()
+    if len(tf.config.list_logical_devices("GPU")) > 1:
+        return tf.distribute.MirroredStrategy()
+    return tf.distribute.get_strategy()
+
+
+def is_chief() -> bool:
+    """Whether this process is the one that writes files."""
+    config = json.loads(os.environ.get("TF_CONFIG") or "{}")
+    leader = "chief" if "chief" in config.get("cluster", {}) else "worker"
+    task = config.get("task", {})
+    return bool(task.get("type", leader) == leader and task.get("index", 0) == 0)

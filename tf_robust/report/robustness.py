@@ -1,0 +1,183 @@
+"""The report on a classifier."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from tf_robust import files
+from tf_robust.evaluation.corrupted import REGENERATED
+from tf_robust.evaluation.results import Results, ThreatResult, interval, slug
+from tf_robust.report.blocks import Card, Section, Share, Strip, Table, write_page
+from tf_robust.report.charts import chart
+
+History = Sequence[Mapping[str, float]]
+"""The logs of each epoch."""
+
+
+def write_report(
+    results: Results,
+    folder: files.PathLike,
+    *,
+    before: Results | None = None,
+    histories: Mapping[str, History] | None = None,
+    extra: Sequence[Section] = (),
+) -> None:
+    """Writes `results.json`, `report.html`, `examples.npz` and any adversarial examples kept.
+
+    Args:
+        before: The same evaluation of the model as it was, to set beside this one.
+        histories: The training logs of each stage.
+    """
+    folder = Path(folder)
+    arrays = {"examples": results.per_image()}
+    for result in results.threats:
+        if result.adversarial is not None:
+            content = {"image": result.adversarial, "label": results.labels, "broken": ~result.robust}
+            arrays[f"adversarial_{slug(result.threat)}"] = content
+    for name, content in arrays.items():
+        with files.atomic(folder / f"{name}.npz") as draft:
+            np.savez(draft, allow_pickle=False, **content)
+    sections = [
+        _summary(results, before),
+        *_under_attack(results),
+        _by_class(results),
+        *(_gallery(results, result) for result in results.threats if result.gallery),
+        *(_corruptions(source, table) for source, table in results.corruptions.items()),
+        *extra,
+        *(_training(name, history) for name, history in (histories or {}).items() if history),
+    ]
+    subtitle = f"{results.model}, on {len(results.labels):,} images of {results.data}"
+    write_page(folder / "report.html", "Robustness report", subtitle, sections, _cards(results), results.warnings)
+    earlier = {"before": before.to_dict()} if before else {}
+    files.write_json(folder / "results.json", results.to_dict() | earlier)
+
+
+def _cards(results: Results) -> list[Card]:
+    def card(label: str, hits: np.ndarray, how: str) -> Card:
+        low, high = interval(hits)
+        return Card(label, f"{hits.mean():.1%}", f"{low:.1%} to {high:.1%} · {len(hits):,} images{how}")
+
+    robust = [card(f"Robust at {t.threat}", t.robust, f" · {t.attack}") for t in results.threats]
+    return [card("Clean accuracy", results.correct, ""), *robust]
+
+
+def _summary(results: Results, before: Results | None) -> Section:
+    rows: list[list[str | Share]] = [
+        [name, how, Share(accuracy), "{:.1%} to {:.1%}".format(*bounds) if bounds else "", f"{count:,}" if count else ""]
+        for name, how, accuracy, bounds, count in results.summary()
+    ]
+    headings = ["Test", "Method", "Accuracy", "95% interval", "Images"]
+    if before:
+        headings[2:3] = ["Before training", "After training"]
+        for row, earlier in zip(rows, before.summary(), strict=True):
+            row.insert(2, Share(earlier[2]))
+    text = (
+        "An image is robust if it is classified correctly and no attack found a way to change "
+        "that. A stronger attack can only lower the figure. Intervals cover the choice of images."
+    )
+    return Section("Summary", text, [Table(headings, rows)])
+
+
+def _under_attack(results: Results) -> Iterator[Section]:
+    charts = []
+    for norm, distances in results.distances.items():
+        threats = [result for result in results.threats if result.threat.norm == norm]
+        draw = functools.partial(_draw_curve, distances, threats)
+        charts.append(chart(f"Accuracy under {threats[0].threat.symbol} attack", "radius ε", draw))
+    if charts:
+        text = (
+            "The line comes from a short search for each image's nearest adversarial example, so "
+            "the true accuracy lies on or below it. Only the points had the whole suite."
+        )
+        yield Section("Accuracy against ε", text, charts=charts)
+
+    tables, count = [], len(results.labels)
+    for result in results.threats:
+        left = int(results.correct.sum())
+        rows = [["Wrong without an attack", f"{count - left:,}", Share(left / count)]]
+        for name, removed in result.removed.items():
+            left -= removed
+            rows.append([name, f"{removed:,}", Share(left / count)])
+        tables.append(Table([str(result.threat), "Images removed", "Accuracy left"], rows))  # type: ignore[arg-type]
+    if tables:
+        text = "Each attack gets only the images that the earlier ones failed to break."
+        yield Section("What each attack removed", text, tables)
+
+
+def _draw_curve(distances: np.ndarray, threats: list[ThreatResult], axes: Axes) -> None:
+    radii = np.linspace(0, 2 * max(result.threat.epsilon for result in threats), 401)
+    standing = (distances[:, None] > radii * (1 + 1e-4)).mean(0)
+    axes.plot(radii, standing, label=f"upper bound, {len(distances):,} images")
+    bounds = np.array([interval(result.robust) for result in threats]).T
+    values = np.array([result.robust_accuracy for result in threats])
+    points = [result.threat.epsilon for result in threats]
+    axes.errorbar(points, values, np.abs(bounds - values), fmt="o", capsize=3, label=threats[0].attack)
+    axes.set(xlim=(0, radii[-1]), ylim=(0, 1.02))
+
+
+def _by_class(results: Results) -> Section:
+    columns = [results.by_class(hits) for hits in (results.correct, *(t.robust for t in results.threats))]
+    counts = np.bincount(results.labels, minlength=len(results.classes))
+    rows: list[list[str | Share]] = [
+        [name, f"{counts[index]:,}", *(Share(column[index] or 0.0) for column in columns)]
+        for index, name in enumerate(results.classes)
+        if counts[index]
+    ]
+    headings = ["Class", "Images", "Clean", *(str(result.threat) for result in results.threats)]
+    return Section("By class", tables=[Table(headings, rows)])
+
+
+def _gallery(results: Results, result: ThreatResult) -> Section:
+    strips = []
+    for example in result.gallery:
+        change = example.adversarial - example.image
+        answer = results.classes[example.prediction] if example.prediction >= 0 else "NaN"
+        pictures = [
+            (example.image, results.classes[results.labels[example.row]]),
+            (0.5 + change / (2 * np.abs(change).max() + 1e-12), f"distance {example.distance:.3g}"),
+            (example.adversarial, f"taken for {answer}"),
+        ]
+        strips.append(Strip(pictures))
+    text = "The first images that were broken: each as it is, the change magnified, and the result."
+    return Section(f"Adversarial examples at {result.threat}", text, strips=strips)
+
+
+def _corruptions(source: str, table: dict[str, list[float]]) -> Section:
+    rows: list[list[str | Share]] = [
+        [kind.replace("_", " "), *(Share(value, heat=True) for value in (*values, float(np.mean(values))))]
+        for kind, values in table.items()
+    ]
+    text = f"Accuracy on the files of {source}."
+    if source == REGENERATED:
+        text = (
+            "Accuracy on these test images, corrupted here with ImageNet-C's settings, which are "
+            "harsh on small images. They cannot be compared with published benchmarks."
+        )
+    headings = ["Corruption", *(f"Severity {level}" for level in range(1, 6)), "Mean"]
+    return Section(f"Corruptions ({source})", text, [Table(headings, rows)])
+
+
+def _training(stage: str, history: History) -> Section:
+    def draw(names: dict[str, str], axes: Axes) -> None:
+        for key, label in names.items():
+            points = [(epoch, logs[key]) for epoch, logs in enumerate(history, 1) if key in logs]
+            if points:
+                axes.plot(*zip(*points, strict=True), "o-" if len(points) < 20 else "-", ms=3, label=label)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+
+    losses = {"loss": "training", "val_loss": "validation"}
+    accuracies = {
+        "val_accuracy": "validation, clean",
+        "val_robust_accuracy": "validation, PGD-20",
+        "accuracy": "training, clean",
+        "robust_accuracy": "training, own attack",
+    }
+    charts = [chart("Loss", "epoch", functools.partial(draw, losses), percent=False)]
+    if any(key in logs for logs in history for key in accuracies):
+        charts.insert(0, chart("Accuracy", "epoch", functools.partial(draw, accuracies)))
+    text = "Validation images are held out from the training data. The test images choose nothing."
+    return Section("Training" if stage == "train" else f"Training: {stage}", text, charts=charts)

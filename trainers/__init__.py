@@ -1,0 +1,23 @@
+"""The `keras.Model` subclasses that train a network: one step, and an objective apiece."""
+
+from tf_robust.trainers.adversarial import AdversarialTrainer
+from tf_robust.trainers.base import Outcome, Trainer
+from tf_robust.trainers.checkpoints import Checkpoints
+from tf_robust.trainers.madry import Madry
+from tf_robust.trainers.selection import KeepBest
+from tf_robust.trainers.standard import Standard
+from tf_robust.trainers.trades import TRADES
+
+OBJECTIVES = (Standard, Madry, TRADES)
+
+__all__ = [
+    "OBJECTIVES",
+    "TRADES",
+    "AdversarialTrainer",
+    "Checkpoints",
+    "KeepBest",
+    "Madry",
+    "Outcome",
+    "Standard",
+    "Trainer",
+]

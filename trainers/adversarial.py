@@ -1,0 +1,64 @@
+"""What the supervised adversarial objectives share."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_robust import losses
+from tf_robust.attacks.pgd import PGD, LossFn
+from tf_robust.batch import Batch
+from tf_robust.errors import InputError
+from tf_robust.network import LogitsFn
+from tf_robust.rng import Rng
+from tf_robust.schedules import Ramp
+from tf_robust.trainers.base import Outcome, Trainer
+
+
+class AdversarialTrainer(Trainer):
+    """A trainer whose objective gets `batch.adversarial`, made by `attack`.
+
+    Validation always runs PGD-20 at the full ε, whatever training runs, so that a model which
+    has only learnt to fool a short attack is seen for what it is.
+
+    Args:
+        attack: Runs with the model in inference mode, and changes none of its weights.
+        ramp: Raises ε gradually at the start.
+        attack_batch_statistics: Let BatchNorm normalise by the batch during the attack.
+        **options: As for `Trainer`.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        attack: PGD,
+        *,
+        ramp: Ramp | None = None,
+        attack_batch_statistics: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(model, **options)
+        if not isinstance(attack, PGD):
+            raise InputError(f"The attack must be like PGD(Linf(8 / 255)), not {attack!r}.")
+        self.attack, self.ramp = attack, ramp
+        self.attack_batch_statistics = attack_batch_statistics
+
+    def attack_loss(self, logits_fn: LogitsFn, batch: Batch) -> LossFn:
+        """What the attack climbs: by default, a loss with the gradient direction of cross-entropy."""
+        return lambda images: losses.log_odds_of_error(logits_fn(images), batch.labels)
+
+    def build_objective(self, image_shape: tuple[int, ...]) -> None:
+        self.attack.threat.check_fits(image_shape)
+
+    def perturb(self, batch: Batch, rng: Rng) -> Batch:
+        logits_fn = self.network.frozen(batch_statistics=self.attack_batch_statistics)
+        schedule = self.ramp.at(batch.progress, self.attack.steps) if self.ramp else {}
+        attacked = self.attack(self.attack_loss(logits_fn, batch), batch.images, rng, **schedule)
+        return batch._replace(adversarial=attacked.images, nan_share=attacked.nan_share)
+
+    def assess(self, batch: Batch, rng: Rng) -> Outcome:
+        logits_fn = self.network.frozen()
+        loss_fn = AdversarialTrainer.attack_loss(self, logits_fn, batch)
+        attacked: tf.Tensor = PGD(self.attack.threat, steps=20)(loss_fn, batch.images, rng).images
+        logits = logits_fn(attacked)
+        return Outcome(losses.cross_entropy(logits, batch.targets), logits_fn(batch.images), logits)

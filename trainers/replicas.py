@@ -1,0 +1,35 @@
+"""Arithmetic across the replicas of a distribution strategy. With one replica it costs nothing."""
+
+import tensorflow as tf
+
+
+def replica_id() -> tf.Tensor:
+    return tf.distribute.get_replica_context().replica_id_in_sync_group
+
+
+def share_of_mean(losses: tf.Tensor) -> tf.Tensor:
+    """This replica's part of the mean over all of them, whose gradients are then summed.
+
+    The examples are counted, because a last batch is not split evenly.
+    """
+    count = tf.cast(tf.size(losses), tf.float32)
+    context = tf.distribute.get_replica_context()
+    if context.num_replicas_in_sync > 1:
+        count = context.all_reduce("SUM", count)
+    return tf.reduce_sum(losses) / count
+
+
+def gather(values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The rows of all replicas, differentiably, and where this replica's rows start among them."""
+    context = tf.distribute.get_replica_context()
+    if context.num_replicas_in_sync == 1:
+        return values, tf.constant(0)
+    counts = context.all_gather(tf.shape(values, tf.int64)[:1], axis=0)
+    start = tf.reduce_sum(counts[: tf.cast(replica_id(), tf.int32)])
+    return context.all_gather(values, axis=0), tf.cast(start, tf.int32)
+
+
+def as_log(value: tf.Tensor) -> tf.Tensor:
+    """Across workers, Keras averages a log along its first axis, so it has to have one."""
+    several_workers = isinstance(tf.distribute.get_strategy(), tf.distribute.MultiWorkerMirroredStrategy)
+    return tf.reshape(value, [1]) if several_workers else value
