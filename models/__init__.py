@@ -1,20 +1,28 @@
-"""Networks in stock Keras layers, from [0, 1] images of any size to logits.
+"""Networks in Keras alone, from [0, 1] images of any size to logits.
 
-Each builder takes the image shape and the number of classes.
+Each builder in `ZOO` takes the image shape and the number of classes.
 """
 
 from collections.abc import Callable
 
 import keras
 
-from tf_robust.models.convnets import small_cnn
+from tf_robust.models.convnets import alexnet, all_conv, densenet, lenet, small_cnn
+from tf_robust.models.gaussian import Bayesian, bayesian
 from tf_robust.models.heads import encoder_of, last_dense, with_head
 from tf_robust.models.pixels import SCALINGS, with_pixels
+from tf_robust.models.pretrained import pretrained_resnet18
 from tf_robust.models.resnets import preact_resnet18, resnet18, resnet50, resnext29, wide_resnet
 
 ZOO: dict[str, Callable[..., keras.Model]] = {
     builder.__name__: builder
-    for builder in (small_cnn, resnet18, resnet50, preact_resnet18, wide_resnet, resnext29)
+    for builder in (
+        *(small_cnn, lenet, alexnet, all_conv, densenet),
+        *(resnet18, resnet50, preact_resnet18, wide_resnet, resnext29, pretrained_resnet18),
+    )
 }
 
-__all__ = ["SCALINGS", "ZOO", "encoder_of", "last_dense", "with_head", "with_pixels", "small_cnn", "resnet18", "resnet50", "preact_resnet18", "wide_resnet", "resnext29"]
+__all__ = [
+    "SCALINGS", "ZOO", "Bayesian", "alexnet", "all_conv", "bayesian", "densenet", "encoder_of", "last_dense", "lenet",
+    "preact_resnet18", "pretrained_resnet18", "resnet18", "resnet50", "resnext29", "small_cnn", "wide_resnet", "with_head", "with_pixels",
+]

@@ -22,21 +22,21 @@ def resnet18(
 ) -> keras.Model:
     """ResNet-18 (He et al. 2016). `width` is that of the first stage."""
     images, x = _stem(image_shape, width, activation, bare=False)
-    x = _stages(x, basic_block, [2, 2, 2, 2], width, activation)
+    x = stages(x, basic_block, [2, 2, 2, 2], width, activation)
     return classifier(images, x, classes, "resnet18")
 
 
 def resnet50(image_shape: Shape, classes: int, *, activation: str = "relu") -> keras.Model:
     """ResNet-50, with each stride on the 3×3 convolution."""
     images, x = _stem(image_shape, 64, activation, bare=False)
-    x = _stages(x, _bottleneck, [3, 4, 6, 3], 64, activation)
+    x = stages(x, _bottleneck, [3, 4, 6, 3], 64, activation)
     return classifier(images, x, classes, "resnet50")
 
 
 def preact_resnet18(image_shape: Shape, classes: int, *, activation: str = "relu") -> keras.Model:
     """ResNet-18 with pre-activation blocks."""
     images, x = _stem(image_shape, 64, activation, bare=True)
-    x = _stages(x, _preactivation_block, [2, 2, 2, 2], 64, activation)
+    x = stages(x, _preactivation_block, [2, 2, 2, 2], 64, activation)
     return classifier(images, norm(x, activation), classes, "preact_resnet18")
 
 
@@ -47,7 +47,7 @@ def wide_resnet(
     if depth < 10 or (depth - 4) % 6:
         raise ValueError(f"A WideResNet's depth is 6n + 4, such as 28 or 34, not {depth}.")
     images, x = _stem(image_shape, 16, activation, bare=True)
-    x = _stages(x, _preactivation_block, [(depth - 4) // 6] * 3, 16 * widen, activation)
+    x = stages(x, _preactivation_block, [(depth - 4) // 6] * 3, 16 * widen, activation)
     return classifier(images, norm(x, activation), classes, f"wrn_{depth}_{widen}")
 
 
@@ -60,12 +60,17 @@ def resnext29(image_shape: Shape, classes: int, *, activation: str = "relu") -> 
         return _join(x, norm(conv(y, 2 * width, 1)), stride, activation)
 
     images, x = _stem(image_shape, 64, activation, bare=False)
-    return classifier(images, _stages(x, block, [3, 3, 3], 128, activation), classes, "resnext29")
+    return classifier(images, stages(x, block, [3, 3, 3], 128, activation), classes, "resnext29")
 
 
 def basic_block(x: Tensor, width: int, stride: int, activation: str) -> Tensor:
     y = norm(conv(x, width, 3, stride), activation)
     return _join(x, norm(conv(y, width)), stride, activation)
+
+
+def imagenet_stem(x: Tensor, width: int, activation: str) -> Tensor:
+    x = norm(conv(x, width, 7, 2), activation)
+    return layers.MaxPooling2D(3, 2)(layers.ZeroPadding2D(1)(x))
 
 
 def _bottleneck(x: Tensor, width: int, stride: int, activation: str) -> Tensor:
@@ -91,13 +96,12 @@ def _stem(shape: Shape, width: int, activation: str, *, bare: bool) -> tuple[Ten
     """The input and the first features. Pre-activation blocks normalise a `bare` stem."""
     images, x = image_input(shape)
     if min(shape[:2]) > _LARGEST_SMALL_IMAGE:
-        x = norm(conv(x, width, 7, 2), activation)
-        return images, layers.MaxPooling2D(3, 2)(layers.ZeroPadding2D(1)(x))
+        return images, imagenet_stem(x, width, activation)
     x = conv(x, width)
     return images, x if bare else norm(x, activation)
 
 
-def _stages(x: Tensor, block: Block, depths: Sequence[int], width: int, activation: str) -> Tensor:
+def stages(x: Tensor, block: Block, depths: Sequence[int], width: int, activation: str) -> Tensor:
     for stage, depth in enumerate(depths):
         for index in range(depth):
             x = block(x, width * 2**stage, 2 if stage and not index else 1, activation)

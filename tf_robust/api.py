@@ -8,12 +8,13 @@ from tf_robust.report import write_report
 from tf_robust.schedules import Ramp
 from tf_robust.serving import export
 from tf_robust.threats import L1, L2, Linf
-from tf_robust.trainers import TRADES, Madry, Standard
+from tf_robust.trainers import MEADA, TRADES, Madry, Standard
 
 __all__ = [
     "FGSM",
     "L1",
     "L2",
+    "MEADA",
     "NFGSM",
     "PGD",
     "TRADES",

@@ -1,5 +1,7 @@
 """Losses on logits, one value an example. None of them clips or passes through probabilities."""
 
+from collections.abc import Sequence
+
 import tensorflow as tf
 
 
@@ -41,3 +43,16 @@ def wrong_logits(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
 def pick(logits: tf.Tensor, classes: tf.Tensor) -> tf.Tensor:
     """Each example's logit for its entry in `classes`."""
     return tf.reduce_sum(logits * tf.one_hot(classes, logits.shape[-1]), axis=-1)
+
+
+def mean_prediction(logits: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Logits whose softmax is the mean of those of several `logits`."""
+    if len(logits) == 1:
+        return logits[0]
+    return tf.reduce_logsumexp(tf.nn.log_softmax(tf.stack(logits)), axis=0)
+
+
+def jensen_shannon(logits: Sequence[tf.Tensor]) -> tf.Tensor:
+    """The mean divergence of several predictions from their mean."""
+    middle = mean_prediction(logits)
+    return tf.add_n([kl_divergence(each, middle) for each in logits]) / len(logits)

@@ -3,12 +3,15 @@
 import json
 import os
 from collections.abc import Callable
+from concurrent import futures
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tf_robust import hardware
+
+_HELPER = futures.ThreadPoolExecutor(1)
 
 
 class Compiled:
@@ -26,6 +29,7 @@ class Compiled:
         self._strategy = tf.distribute.get_strategy()
         self._xla = hardware.has_gpu()
         self._most_waste = 4.0 if self._xla else 1.12 if fused else 1.0
+        self._threads = 2 if not self._xla and self._strategy.num_replicas_in_sync == 1 else 1
         self._sizes: set[int] = set()
         self._graph: Any = None
 
@@ -38,12 +42,19 @@ class Compiled:
             batch = tf.nest.map_structure(lambda array: array[rows], batch)
         if self._graph is None:
             self._graph = self._trace(batch, shared)
-        return tf.nest.map_structure(lambda t: t.numpy()[:count], self._graph(batch, *shared))
+        if self._threads == 1:
+            parts = [self._graph(batch, *shared)]
+        else:
+            # Many of the ops are too small to share out, so two halves keep the cores busier.
+            halves = [tf.nest.map_structure(lambda a, i=i: np.split(a, 2)[i], batch) for i in (0, 1)]
+            other = _HELPER.submit(self._graph, halves[1], *shared)
+            parts = [self._graph(halves[0], *shared), other.result()]
+        return tf.nest.map_structure(lambda *arrays: np.concatenate(arrays)[:count], *parts)
 
     def _padded_size(self, count: int) -> int:
-        replicas = self._strategy.num_replicas_in_sync
+        parts = self._strategy.num_replicas_in_sync * self._threads
         known = [size for size in self._sizes if count <= size <= count * self._most_waste]
-        size: int = min(known, default=-(-count // replicas) * replicas)
+        size: int = min(known, default=-(-count // parts) * parts)
         self._sizes.add(size)
         return size
 
@@ -55,7 +66,7 @@ class Compiled:
         compiled = tf.function(self._function, signature, False, jit_compile=self._xla)
         replicas = self._strategy.num_replicas_in_sync
         if replicas == 1:
-            return compiled
+            return compiled.get_concrete_function()
 
         def on_replica(batch: Any, *shared: Any) -> Any:
             index = tf.distribute.get_replica_context().replica_id_in_sync_group
@@ -72,7 +83,7 @@ class Compiled:
             results = self._strategy.run(tf.autograph.experimental.do_not_convert(on_replica), arguments)
             return self._strategy.gather(results, axis=0)
 
-        return tf.function(spread, signature, autograph=False)
+        return tf.function(spread, signature, autograph=False).get_concrete_function()
 
 
 def fuse(function: Callable[..., Any], enabled: bool = True) -> Callable[..., Any]:

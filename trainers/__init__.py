@@ -4,14 +4,18 @@ from tf_robust.trainers.adversarial import AdversarialTrainer
 from tf_robust.trainers.base import Outcome, Trainer
 from tf_robust.trainers.checkpoints import Checkpoints
 from tf_robust.trainers.madry import Madry
+from tf_robust.trainers.me_ada import MEADA
+from tf_robust.trainers.par import PAR
 from tf_robust.trainers.selection import KeepBest
 from tf_robust.trainers.standard import Standard
 from tf_robust.trainers.trades import TRADES
 
-OBJECTIVES = (Standard, Madry, TRADES)
+OBJECTIVES = (Standard, Madry, TRADES, MEADA, PAR)
 
 __all__ = [
+    "MEADA",
     "OBJECTIVES",
+    "PAR",
     "TRADES",
     "AdversarialTrainer",
     "Checkpoints",

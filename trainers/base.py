@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import keras
 import tensorflow as tf
 
-from tf_robust import hardware, losses
+from tf_robust import hardware, losses, parallel
 from tf_robust.augment import Chain
 from tf_robust.batch import Batch, to_floats
 from tf_robust.data import datasets
@@ -70,7 +70,11 @@ class Trainer(Fitting):
         self._fast_dtype, self._synchronized = hardware.compute_dtype(precision), synchronized
         self.scores = Scores()
         self._averaging: Averaging | None = None
-        self._jit_parts = False
+        self._jit_parts = self._fuse_update = False
+
+    @property
+    def augmentations_compile(self) -> bool:
+        return self.augment.compilable
 
     def views(self, batch: Batch, rng: Rng) -> Batch:
         """Augments the batch."""
@@ -118,9 +122,10 @@ class Trainer(Fitting):
         wanted = wanted and not options.get("run_eagerly")
         single = self.distribute_strategy.num_replicas_in_sync == 1
         layers_compile = all(layer.supports_jit for layer in all_layers(self))
-        whole = wanted and single and self.augment.compilable and layers_compile
+        whole = wanted and single and self.augmentations_compile and layers_compile
         # Where XLA cannot take the whole step, it still takes the attack, which is most of it.
         self._jit_parts = wanted and not whole
+        self._fuse_update = jit_compile == "auto" and single and not whole and not options.get("run_eagerly")
         with self.distribute_strategy.scope():
             super().compile(optimizer=optimizer, jit_compile=whole, **options)
             self.scores.set_extra(metrics or ())
@@ -135,9 +140,7 @@ class Trainer(Fitting):
             batch = batch._replace(targets=batch.targets * (1 - self.label_smoothing) + uniform)
         batch = self._compiled(self.perturb, batch, rng)
         outcome, gradients = self.gradients(batch, rng)
-        self.optimizer.apply(gradients, self.trainable_weights)
-        if self._averaging:
-            self._averaging.update()
+        parallel.fuse(self._update, self._fuse_update)(gradients)
         self.clock.tick()
         return self.scores.update(batch, *outcome)
 
@@ -193,6 +196,11 @@ class Trainer(Fitting):
     def save(self, filepath: Any, *args: Any, **options: Any) -> None:
         """Saves the network alone, so that `ModelCheckpoint` writes files that stock Keras loads."""
         self.model.save(filepath, *args, **options)
+
+    def _update(self, gradients: list[tf.Tensor]) -> None:
+        self.optimizer.apply(gradients, self.trainable_weights)
+        if self._averaging:
+            self._averaging.update()
 
     def _as_batch(self, data: Any, progress: Any) -> Batch:
         fields = datasets.fields(data)

@@ -3,6 +3,7 @@
 import abc
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -17,36 +18,22 @@ CROSS_ENTROPY, DLR = -1, -2
 """Values of `targets` that choose an untargeted loss."""
 
 
-def make_apgd(
-    frozen: Callable[[], LogitsFn],
-    threat: Threat,
-    *,
-    fused: bool,
-    draws: int = 1,
-    scale_free: bool = True,
-) -> Search:
-    """APGD in the norm of `threat`.
+def make_apgd(frozen: Callable[[], LogitsFn], shape: tuple[int, ...], threat: Threat, **options: Any) -> Search:
+    """APGD in the norm of `threat`."""
+    return (_Sparse if isinstance(threat, L1) else _Dense)(frozen, shape, threat, **options)
+
+
+class _APGD(Search):
+    """Gradient ascent that adapts its own step.
 
     Args:
         draws: Passes over which a stochastic model's gradient is averaged.
         scale_free: Divide margins as the DLR loss does. With too few classes for that, or
             without this, the plain margin is climbed.
     """
-    kind = _Sparse if isinstance(threat, L1) else _Dense
-    return kind(frozen, threat, fused=fused, draws=draws, scale_free=scale_free)
 
-
-class _APGD(Search):
-    def __init__(
-        self,
-        frozen: Callable[[], LogitsFn],
-        threat: Threat,
-        *,
-        fused: bool,
-        draws: int,
-        scale_free: bool,
-    ) -> None:
-        super().__init__(frozen, threat, fused=fused)
+    def __init__(self, *search: Any, fused: bool, draws: int = 1, scale_free: bool = True) -> None:
+        super().__init__(*search, fused=fused)
         self._draws, self._scale_free = draws, scale_free
 
     def step(self, logits_fn: LogitsFn, state: State, row: tf.Tensor) -> State:
@@ -54,9 +41,8 @@ class _APGD(Search):
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(state["point"])
                 logits = logits_fn(state["point"])
-                loss = self._loss(logits, state["labels"], state["targets"])
-            gradient = input_gradient(tape, loss, state["point"])
-            return loss, gradient, losses.margin(logits, state["labels"])
+            loss, slope, margin = self.fuse(self._judge)(logits, state["labels"], state["targets"])
+            return loss, input_gradient(tape, logits, state["point"], slope), margin
 
         seen = draw()
         if self._draws > 1:
@@ -75,6 +61,13 @@ class _APGD(Search):
         self, state: State, row: tf.Tensor, loss: tf.Tensor, gradient: tf.Tensor, margin: tf.Tensor
     ) -> State:
         """Takes in what the model says at `point`, and moves on from there."""
+
+    def _judge(self, logits: tf.Tensor, labels: tf.Tensor, targets: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        """The loss, its gradient with respect to the logits, and the margin."""
+        with tf.GradientTape() as tape:
+            tape.watch(logits)
+            loss = self._loss(logits, labels, targets)
+        return loss, tape.gradient(loss, logits), losses.margin(logits, labels)
 
     def _loss(self, logits: tf.Tensor, labels: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         targeted = losses.pick(logits, targets) - losses.pick(logits, labels)
@@ -105,7 +98,7 @@ def _keep_best(state: State, loss: tf.Tensor, gradient: tf.Tensor) -> State:
 class _Dense(_APGD):
     """ℓ∞ and ℓ2: steps with momentum, halved at checkpoints where progress has stalled."""
 
-    def plan(self, iterations: int, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    def plan(self, iterations: int, rng: np.random.Generator) -> np.ndarray:
         """Each row: the steps since the last checkpoint if this is one, and whether it is first."""
         plan = np.zeros((iterations + 1, 2))
         interval, shrink, least = (max(int(s * iterations), 1) for s in (0.22, 0.03, 0.06))
@@ -172,7 +165,7 @@ class _Sparse(_APGD):
 
     threat: L1
 
-    def plan(self, iterations: int, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    def plan(self, iterations: int, rng: np.random.Generator) -> np.ndarray:
         """Each row: the ball's size now and next, and whether the phase begins or checks here."""
         opening = math.ceil(0.3 * iterations)
         plan = []

@@ -20,7 +20,7 @@ class FAB(Search):
     It looks for the nearest adversarial image, so the score is the radius minus its distance.
     """
 
-    def plan(self, iterations: int, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    def plan(self, iterations: int, rng: np.random.Generator) -> np.ndarray:
         return np.zeros((iterations, 1))
 
     def start(self, problem: State, noise: Noise) -> State:
@@ -30,18 +30,18 @@ class FAB(Search):
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(state["point"])
             logits = logits_fn(state["point"])
-            lead = losses.pick(logits, state["targets"]) - losses.pick(logits, state["labels"])
-        normal = input_gradient(tape, lead, state["point"])
-        point = self.fuse(self._cross)(state["point"], state["images"], normal, lead)
-        margin = losses.margin(logits_fn(point), state["labels"])
-        changes: State = self.fuse(self._settle)(state, point, margin)
+        classes = logits.shape[-1]
+        contrast = tf.one_hot(state["targets"], classes) - tf.one_hot(state["labels"], classes)
+        normal = input_gradient(tape, logits, state["point"], contrast)
+        point = self.fuse(self._cross)(state["point"], state["images"], normal, logits * contrast)
+        changes: State = self.fuse(self._settle)(state, point, logits_fn(point))
         return changes
 
     def _cross(
-        self, point: tf.Tensor, images: tf.Tensor, normal: tf.Tensor, lead: tf.Tensor
+        self, point: tf.Tensor, images: tf.Tensor, normal: tf.Tensor, terms: tf.Tensor
     ) -> tf.Tensor:
-        normal = finite(normal)
-        lead_at_image = rows.spread(lead, point) + rows.total(normal * (images - point))
+        normal, lead = finite(normal), rows.total(terms)
+        lead_at_image = lead + rows.total(normal * (images - point))
         near = self.threat.reach(point, normal, -lead)
         far = self.threat.reach(images, normal, -lead_at_image)
         near_length, far_length = (tf.maximum(self.threat.length(m), 1e-8) for m in (near, far))
@@ -49,7 +49,8 @@ class FAB(Search):
         crossed = (1 - pull) * (point + _OVERSHOOT * near) + pull * (images + _OVERSHOOT * far)
         return tf.clip_by_value(crossed, 0.0, 1.0)
 
-    def _settle(self, state: State, point: tf.Tensor, margin: tf.Tensor) -> State:
+    def _settle(self, state: State, point: tf.Tensor, logits: tf.Tensor) -> State:
+        margin = losses.margin(logits, state["labels"])
         move = point - state["images"]
         slack = state["radius"] - tf.reshape(self.threat.length(move), [-1])
         return {

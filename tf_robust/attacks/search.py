@@ -15,7 +15,9 @@ from tf_robust.network import LogitsFn
 from tf_robust.threats import Threat
 
 State = dict[str, Any]
-"""Arrays with a row an example. Every search has these:
+"""Arrays with a row an example. Images are flat, which XLA's CPU code needs to run at full speed.
+
+Every search has these:
 
 - `images`, `labels`, `radius`: the problem.
 - `targets`: the class to reach, or a negative number for any.
@@ -31,18 +33,19 @@ class Search(abc.ABC):
 
     Args:
         frozen: Makes the function from images to logits. It is called once a chunk.
+        shape: That of one image.
         threat: Gives the norm.
         fused: Compile the arithmetic between the model's passes, which repays long runs.
     """
 
     longest_chunk: ClassVar[int] = 32
 
-    def __init__(self, frozen: Callable[[], LogitsFn], threat: Threat, *, fused: bool) -> None:
-        self.threat, self._frozen, self._fused = threat, frozen, fused
+    def __init__(self, frozen: Callable[[], LogitsFn], shape: tuple[int, ...], threat: Threat, *, fused: bool) -> None:
+        self.shape, self.threat, self._frozen, self._fused = shape, threat, frozen, fused
         self._chunk = parallel.Compiled(self._run_chunk, fused=fused)
 
     @abc.abstractmethod
-    def plan(self, iterations: int, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    def plan(self, iterations: int, rng: np.random.Generator) -> np.ndarray:
         """A row of numbers for each step: whatever it needs that all examples share."""
 
     @abc.abstractmethod
@@ -54,6 +57,7 @@ class Search(abc.ABC):
         """One iteration. Returns the entries that change."""
 
     def begin(self, problem: State, noise: Noise) -> State:
+        problem = {**problem, "images": problem["images"].reshape(len(problem["labels"]), -1)}
         score = np.full(len(problem["labels"]), -np.inf, np.float32)
         state = {**problem, "candidate": problem["images"], "score": score}
         return {name: np.asarray(v) for name, v in (state | self.start(problem, noise)).items()}
@@ -69,7 +73,10 @@ class Search(abc.ABC):
         return parallel.fuse(function, self._fused)
 
     def _run_chunk(self, state: State, plan: tf.Tensor, count: tf.Tensor) -> State:
-        logits_fn = self._frozen()
+        model = self._frozen()
+
+        def logits_fn(flat: tf.Tensor) -> tf.Tensor:
+            return model(tf.reshape(flat, [-1, *self.shape]))
 
         def body(index: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
             changes = self.step(logits_fn, state, plan[index])

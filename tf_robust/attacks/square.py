@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from tf_robust import losses, rows
+from tf_robust import hardware, losses, rows
 from tf_robust.attacks.search import Noise, Search, State, keep_better
 from tf_robust.network import LogitsFn
 from tf_robust.threats import L1, Linf, Threat
@@ -15,9 +15,9 @@ _FIRST_AREA = 0.8
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 
 
-def make_square(frozen: Callable[[], LogitsFn], threat: Threat, *, fused: bool) -> Search:
+def make_square(frozen: Callable[[], LogitsFn], shape: tuple[int, ...], threat: Threat, *, fused: bool) -> Search:
     """Square in the norm of `threat`."""
-    return (_Flat if isinstance(threat, Linf) else _Peaked)(frozen, threat, fused=fused)
+    return (_Flat if isinstance(threat, Linf) else _Peaked)(frozen, shape, threat, fused=fused)
 
 
 class _Square(Search):
@@ -25,14 +25,14 @@ class _Square(Search):
 
     longest_chunk = 256
 
-    def plan(self, iterations: int, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    def plan(self, iterations: int, rng: np.random.Generator) -> np.ndarray:
         """Each row: the side, two corners, whether to transpose, and a sign for each channel.
 
         The first row has a side of 0, and scores the starting point.
         """
-        height, width, channels = shape
+        height, width, channels = self.shape
         area = _FIRST_AREA / 2.0 ** np.searchsorted(_HALVINGS, np.arange(iterations + 1))
-        sides = np.minimum(self._sides(np.rint(np.sqrt(area * height * width))), min(shape[:2]))
+        sides = np.minimum(self._sides(np.rint(np.sqrt(area * height * width))), min(height, width))
         sides[0] = 0
         corners = [rng.integers(length - sides + 1) for length in (height, width) * 2]
         signs = rng.choice([-1, 1], (channels + 1, iterations + 1))
@@ -40,13 +40,18 @@ class _Square(Search):
 
     def step(self, logits_fn: LogitsFn, state: State, row: tf.Tensor) -> State:
         proposal = self.fuse(self._propose)(state["images"], state["radius"], state["candidate"], row)
-        margin = losses.margin(logits_fn(proposal), state["labels"])
-        best = {name: state[name] for name in ("candidate", "score")}
-        changes: State = self.fuse(keep_better)(best, proposal, margin)
+        best = {name: state[name] for name in ("candidate", "score", "labels")}
+        changes: State = self.fuse(_judge)(best, proposal, self._query(logits_fn, proposal, state))
         return changes
+
+    def _query(self, logits_fn: LogitsFn, proposal: tf.Tensor, state: State) -> tf.Tensor:
+        return logits_fn(proposal)
 
     def _sides(self, ideal: np.ndarray) -> np.ndarray:
         return np.maximum(ideal, 1).astype(int)
+
+    def _flat(self, pattern: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(tf.broadcast_to(pattern, self.shape), [-1])
 
     @abc.abstractmethod
     def _propose(
@@ -58,39 +63,49 @@ class _Flat(_Square):
     """ℓ∞: starts from vertical stripes, and sets each square to one corner of the ball."""
 
     def start(self, problem: State, noise: Noise) -> State:
-        images = problem["images"]
-        stripes = np.stack([rng.choice(np.float32([-1, 1]), (1, *images.shape[2:])) for rng in noise])
-        return {"candidate": np.clip(images + problem["radius"].reshape(-1, 1, 1, 1) * stripes, 0, 1)}
+        height, width, channels = self.shape
+        stripes = np.stack([rng.choice([-1, 1], width * channels) for rng in noise])
+        moves = problem["radius"][:, None] * np.tile(stripes.astype(np.float32), height)
+        return {"candidate": np.clip(problem["images"] + moves, 0, 1)}
 
     def _propose(
         self, images: tf.Tensor, radius: tf.Tensor, current: tf.Tensor, row: tf.Tensor
     ) -> tf.Tensor:
-        down, across = _coordinates(images.shape, row[1], row[2])
-        signs = tf.reshape(_inside(down, across, row[0], row[0]) * row[6:], [-1])
-        flat = tf.reshape(images, [-1, signs.shape[0]])
-        corner = tf.clip_by_value(flat + radius[:, None] * signs, 0.0, 1.0)
-        proposal = tf.where(signs != 0, corner, tf.reshape(current, tf.shape(flat)))
-        return tf.reshape(proposal, [-1, *images.shape[1:]])
+        down, across = _coordinates(self.shape, row[1], row[2])
+        signs = self._flat(_inside(down, across, row[0], row[0]) * row[6:])
+        corner = tf.clip_by_value(images + radius[:, None] * signs, 0.0, 1.0)
+        return tf.where(signs != 0, corner, current)
+
+    def _query(self, logits_fn: LogitsFn, proposal: tf.Tensor, state: State) -> tf.Tensor:
+        """In grey images many squares are at their corner already, and need no second look."""
+        if self.shape[-1] > 1 or hardware.has_gpu():
+            return logits_fn(proposal)
+        fresh = tf.reduce_any(proposal != state["candidate"], 1) | tf.math.is_inf(state["score"])
+        asked = tf.where(fresh | (tf.range(tf.size(fresh)) == 0))
+        logits = logits_fn(tf.gather_nd(proposal, asked))
+        # NaN never counts as better.
+        unknown = tf.fill([tf.size(fresh), logits.shape[1]], np.nan)
+        return tf.tensor_scatter_nd_update(unknown, asked, logits)
 
 
 class _Peaked(_Square):
     """ℓ2 and ℓ1: moves one window's share of the budget into a two-signed peak in another."""
 
     def start(self, problem: State, noise: Noise) -> State:
-        images = tf.constant(problem["images"])
-        _, height, width, channels = images.shape
+        height, width, channels = self.shape
         side = max(min(height, width) // 5, 1)
         tiles = (height // side, width // side)
-        tile = np.asarray(self._peak(*_coordinates((1, side, side), 0.0, 0.0), float(side)))
+        tile = np.asarray(self._peak(*_coordinates((side, side), 0.0, 0.0), float(side)))
         patterns = np.stack([tile, tile.swapaxes(0, 1)])
-        moves = np.zeros(images.shape, np.float32)
+        moves = np.zeros((len(noise), *self.shape), np.float32)
         top, left = (height % side) // 2, (width % side) // 2
         for move, rng in zip(moves, noise, strict=True):
             signs = rng.choice([-1, 1], (*tiles, 1, 1, channels))
             tiling = (patterns[rng.integers(2, size=tiles)] * signs).swapaxes(1, 2)
             tiling = tiling.reshape(tiles[0] * side, tiles[1] * side, channels)
             move[top : top + len(tiling), left : left + tiling.shape[1]] = tiling
-        return {"candidate": self._spend(images, tf.constant(moves), problem["radius"])}
+        images, moves = tf.constant(problem["images"]), tf.reshape(moves, [len(noise), -1])
+        return {"candidate": self._spend(images, moves, problem["radius"])}
 
     def _sides(self, ideal: np.ndarray) -> np.ndarray:
         return np.maximum(ideal, 3).astype(int) | 1
@@ -98,27 +113,30 @@ class _Peaked(_Square):
     def _propose(
         self, images: tf.Tensor, radius: tf.Tensor, current: tf.Tensor, row: tf.Tensor
     ) -> tf.Tensor:
-        side, order, channels = row[0], self.threat.order, images.shape[-1]
-        down, across = _coordinates(images.shape, row[1], row[2])
-        receiving = _inside(down, across, side, side)
-        giving = _inside(*_coordinates(images.shape, row[3], row[4]), side, side)
+        (height, width, channels), side, order = self.shape, row[0], self.threat.order
+        down, across = _coordinates(self.shape, row[1], row[2])
+        receiving = self._flat(_inside(down, across, side, side))
+        giving = self._flat(_inside(*_coordinates(self.shape, row[3], row[4]), side, side))
         both = tf.maximum(receiving, giving)
         peak = tf.where(row[5] > 0, self._peak(down, across, side), self._peak(across, down, side))
 
         def mass(moves: tf.Tensor) -> tf.Tensor:
+            """The budget that `moves` spend in each channel."""
             powers = tf.abs(moves) if order == 1 else tf.square(moves)
-            return tf.reduce_sum(powers, [1, 2], keepdims=True)
+            columns = tf.reduce_sum(tf.reshape(powers, [-1, height, width * channels]), 1)
+            return tf.reduce_sum(tf.reshape(columns, [-1, width, channels]), 1)
 
         def with_mass(moves: tf.Tensor, wanted: tf.Tensor | float) -> tf.Tensor:
             ratio = tf.math.divide_no_nan(wanted, mass(moves))
-            return moves * (ratio if order == 1 else tf.sqrt(ratio))
+            scale = tf.tile(ratio if order == 1 else tf.sqrt(ratio), [1, width])[:, None]
+            return tf.reshape(tf.reshape(moves, [-1, height, width * channels]) * scale, tf.shape(moves))
 
         moves = current - images
-        unspent = tf.nn.relu(rows.spread(radius, images) ** order - rows.total(mass(moves)))
+        unspent = tf.nn.relu(radius[:, None] ** order - rows.total(mass(moves)))
         freed = mass(moves * both) + unspent / channels
         # In ℓ1 the window overspends, and the projection takes the excess from everywhere else.
         freed *= channels if order == 1 else 1
-        window = with_mass(peak * row[6:] + with_mass(moves * receiving, 1.0), freed)
+        window = with_mass(self._flat(peak * row[6:]) + with_mass(moves * receiving, 1.0), freed)
         return self._spend(images, moves * (1 - both) + window, radius)
 
     def _spend(self, images: tf.Tensor, moves: tf.Tensor, radius: tf.Tensor) -> tf.Tensor:
@@ -144,11 +162,15 @@ class _Peaked(_Square):
         return unit(half(down, side // 2) - half(down - side // 2, side - side // 2))
 
 
+def _judge(best: State, proposal: tf.Tensor, logits: tf.Tensor) -> State:
+    return keep_better(best, proposal, losses.margin(logits, best["labels"]))
+
+
 def _coordinates(
     shape: tuple[int, ...], top: tf.Tensor | float, left: tf.Tensor | float
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Each pixel's row and column, counted from a window's corner."""
-    down, across = (tf.range(length, dtype=tf.float32) for length in shape[1:3])
+    down, across = (tf.range(length, dtype=tf.float32) for length in shape[:2])
     return down[:, None, None] - top, across[None, :, None] - left
 
 

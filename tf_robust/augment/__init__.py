@@ -1,15 +1,11 @@
 """Augmentation that is drawn for each image, works on whole batches, and compiles."""
 
 from tf_robust.augment.base import Augmentation, BySource, Chain, ImageAugmentation
+from tf_robust.augment.colour import ColorJitter, Cutout, Grayscale, RandomConv
 from tf_robust.augment.geometry import Affine, Flip, ResizedCrop, Shift
+from tf_robust.augment.policies import AugMix, AutoAugment, SimCLRViews
 
 __all__ = [
-    "Affine",
-    "Augmentation",
-    "BySource",
-    "Chain",
-    "Flip",
-    "ImageAugmentation",
-    "ResizedCrop",
-    "Shift",
+    "Affine", "AugMix", "Augmentation", "AutoAugment", "BySource", "Chain", "ColorJitter", "Cutout", "Flip", "Grayscale",
+    "ImageAugmentation", "RandomConv", "ResizedCrop", "Shift", "SimCLRViews",
 ]

@@ -40,11 +40,14 @@ class ImageAugmentation(Augmentation):
 
 
 class Chain(Augmentation):
-    """Augmentations one after another. Any Keras layer may stand among them."""
+    """Augmentations one after another. Keras layers and further lists may stand among them."""
 
     def __init__(self, steps: Any = ()) -> None:
-        steps = () if steps is None else steps if isinstance(steps, Sequence) else [steps]
-        self.steps = [KerasLayer(s) if isinstance(s, keras.Layer) else s for s in steps]
+        steps = () if steps is None else steps if isinstance(steps, list | tuple) else [steps]
+        self.steps: list[Augmentation] = [
+            KerasLayer(s) if isinstance(s, keras.Layer) else Chain(s) if isinstance(s, list | tuple) else s
+            for s in steps
+        ]
         if odd := [step for step in self.steps if not isinstance(step, Augmentation)]:
             raise InputError(f"{odd[0]!r} is neither an augmentation nor a Keras layer.")
 
@@ -99,6 +102,7 @@ class KerasLayer(Augmentation):
             if type(self.layer).__name__ in ("MixUp", "CutMix"):
                 mixed = self.layer({"images": images, "labels": targets}, training=True)
                 images, targets = mixed["images"], mixed["labels"]
+                batch = batch._replace(labels=tf.argmax(targets, 1, tf.int32))
             else:
                 images = self.layer(images, training=True)
         images = tf.clip_by_value((tf.cast(images, tf.float32) - low) / (high - low), 0.0, 1.0)

@@ -25,12 +25,13 @@ class Experiment:
     model: str = "resnet18"
     pixels: str = "0-1"
     new_head: bool = False
+    bayesian: bool = False
     image_size: int | None = None
     channels: int | None = None
     stages: Sequence[str] = ()
     seed: int = 0
     smoothing: Callable[..., Any] | None = None
-    threats: Sequence[Threat] = ()
+    threats: Sequence[Threat] | None = None
     suite: str = "fast"
     limit: int | None = None
     shifts: Sequence[str] = ()

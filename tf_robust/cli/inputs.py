@@ -9,7 +9,7 @@ import numpy as np
 
 from tf_robust import data, models
 from tf_robust.cli.experiment import Experiment
-from tf_robust.data import Pool, Splits, mixing, shards
+from tf_robust.data import Pool, Splits, listing, mixing, shards
 from tf_robust.errors import InputError
 from tf_robust.evaluation.subject import keras_file
 from tf_robust.network import Network, stored
@@ -55,6 +55,8 @@ def open_inputs(experiment: Experiment) -> Inputs:
     else:
         model = models.with_pixels(loaded.model, experiment.pixels, shape)
         count, classes = Network(model, shape).outputs, loaded.classes
+    if experiment.bayesian:
+        model = models.bayesian(model, len(splits.train))
     if labelled:
         try:
             splits = splits.map(lambda pool: pool.aligned(count, classes))
@@ -80,10 +82,11 @@ def open_splits(experiment: Experiment, shape: Sequence[int] | None = None) -> S
         raise InputError(f"The model takes images of shape {tuple(shape)}, so --image_size cannot be {side}.")
     if shape is None and side and experiment.channels:
         shape = (side, side, experiment.channels)
-    splits = data.load(experiment.data, shape)
+    source = _without_test_domain(experiment.data, experiment.test_data)
+    splits = data.load(source, shape)
     if shape is None and (side or experiment.channels):
         height, width, channels = splits.train.image_shape
-        splits = data.load(experiment.data, (side or height, side or width, experiment.channels or channels))
+        splits = data.load(source, (side or height, side or width, experiment.channels or channels))
     train = splits.train
     if experiment.test_data:
         test = data.load(experiment.test_data, train.image_shape).for_testing()
@@ -105,6 +108,13 @@ def open_shifts(sources: Sequence[str], shape: Sequence[int] | None) -> dict[str
     for pool in pools.values():
         pool.require_labels()
     return pools
+
+
+def _without_test_domain(source: str | Sequence[str], test: str | None) -> data.Source:
+    """Test data that is one folder of `source` is a domain to leave out, and the rest are pooled."""
+    if not (test and isinstance(source, str)) or Path(test).resolve().parent != Path(source).resolve():
+        return source
+    return listing.other_domains(Path(test).resolve()) or source
 
 
 def _is_builder(name: str) -> bool:

@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 def notes(experiment: Experiment, splits: data.Splits) -> dict[str, Any]:
     """What `train` records for the functions below."""
     return {
-        "threats": [[threat.norm, threat.epsilon] for threat in experiment.threats],
+        "threats": [[threat.norm, threat.epsilon] for threat in experiment.threats or ()],
         "data": {name: shared.absolute(getattr(experiment, name)) for name in _DATA_FIELDS},
         "train_images": _images_digest(splits),
     }

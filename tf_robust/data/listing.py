@@ -52,6 +52,13 @@ def list_splits(folder: Path) -> dict[str, Listing]:
     return {name: _classes(path) for name, path in splits.items()}
 
 
+def other_domains(domain: Path) -> list[Path]:
+    """The folders beside `domain`, unless it is a split and they are the other splits."""
+    if domain.name.lower() in _SPLIT_NAMES:
+        return []
+    return [entry for entry in _entries(domain.parent) if entry.is_dir() and entry != domain]
+
+
 def image_files(folder: Path) -> list[Path]:
     """Every file at any depth, but for system litter and text notes."""
     found, notes, pending, seen = [], [], [folder], set()
@@ -84,6 +91,12 @@ def _classes(folder: Path) -> Listing:
         raise InputError(
             f"{loose[0]} lies beside the class folders, so it has no class. Move it into one, or "
             f"out of {folder}. There are {len(loose)} such files."
+        )
+    inner = {tuple(e.name for e in _entries(subfolder) if e.is_dir()) for subfolder in subfolders}
+    if len(inner) == 1 and len(shared := inner.pop()) > 1:
+        raise InputError(
+            f"Every folder of {folder} holds the same folders {list(shared)}, so it is unclear which "
+            f"are the classes. For domains, name each as --data, or one as --test_data={subfolders[0]}."
         )
     paths, names = [], []
     for subfolder in subfolders:

@@ -23,15 +23,15 @@ class Arsenal:
     """The attacks on one model in one norm. Each is traced when it is first used."""
 
     def __init__(self, classifier: Classifier, threat: Threat) -> None:
-        frozen = classifier.frozen
+        problem = (classifier.frozen, classifier.image_shape, threat)
         draws = _EXPECTATION_DRAWS if classifier.stochastic else 1
-        self.apgd = attacks.make_apgd(frozen, threat, fused=True, draws=draws)
-        self.fab = attacks.FAB(frozen, threat, fused=True)
-        self.square = attacks.make_square(frozen, threat, fused=True)
+        self.apgd = attacks.make_apgd(*problem, fused=True, draws=draws)
+        self.fab = attacks.FAB(*problem, fused=True)
+        self.square = attacks.make_square(*problem, fused=True)
         # Short runs would spend longer compiling their arithmetic than it saves.
-        self.short_apgd = attacks.make_apgd(frozen, threat, fused=False, draws=draws, scale_free=False)
-        self.short_fab = attacks.FAB(frozen, threat, fused=False)
-        self.short_square = attacks.make_square(frozen, threat, fused=False)
+        self.short_apgd = attacks.make_apgd(*problem, fused=False, draws=draws, scale_free=False)
+        self.short_fab = attacks.FAB(*problem, fused=False)
+        self.short_square = attacks.make_square(*problem, fused=False)
 
 
 class Driver:
@@ -73,7 +73,7 @@ class Driver:
         Returns each one's last score: infinite where its image was broken.
         """
         key = (self.seed, zlib.crc32(name.encode()), restart)
-        plan = search.plan(iterations, self.ledger.images.shape[1:], np.random.default_rng(key))
+        plan = search.plan(iterations, np.random.default_rng(key))
         radius, targets = np.broadcast_to(radius, len(rows)), np.broadcast_to(targets, len(rows))
         scores = np.full(len(rows), np.inf, np.float32)
         for part in self.batches(len(rows)):

@@ -52,6 +52,7 @@ class Ledger:
     def submit(self, rows: np.ndarray, proposals: np.ndarray, attack: str) -> np.ndarray:
         """Records the `proposals` that hold up, and returns which of them were misclassified."""
         flat = proposals.reshape(len(rows), -1)
+        proposals = flat.reshape(-1, *self.images.shape[1:])
         in_box = (flat.min(1) >= 0) & (flat.max(1) <= 1)
         moves = flat.astype(np.float64) - self.images[rows].reshape(flat.shape)
         distance = np.linalg.norm(moves, self.threats[0].order, axis=1)

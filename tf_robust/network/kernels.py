@@ -50,6 +50,8 @@ def is_supported(layer: keras.Layer) -> bool:
         return False
     if kind is layers.BatchNormalization:
         return layer.built and layer.axis in (-1, 3) and not getattr(layer, "renorm", False)
+    if kind is layers.Normalization:
+        return layer.built and tuple(layer.axis) in ((-1,), (3,)) and not layer.invert
     if kind is layers.Activation:
         return layer.activation in _ACTIVATIONS
     return kind in _WEIGHTLESS or (kind in (layers.Conv2D, layers.Dense) and layer.built)
@@ -85,6 +87,8 @@ class Kernels:
             return self._linear(layer, inputs)
         if isinstance(layer, layers.BatchNormalization):
             return self._batch_norm(layer, call, inputs, options.get("training"))
+        if isinstance(layer, layers.Normalization):
+            return self._normalization(layer, call, inputs)
         narrow = tf.nest.map_structure(_before_cast, inputs)
         if len({tensor.dtype for tensor in tf.nest.flatten(narrow)}) > 1:
             narrow = inputs
@@ -148,6 +152,21 @@ class Kernels:
                 value = tf.where(count > 0, value, moving)
                 moving.assign(norm.momentum * moving + (1 - norm.momentum) * value)
         return _widen(outputs if inputs.shape.rank == 4 else tf.reshape(outputs, tf.shape(inputs)))
+
+    def _normalization(self, layer: Any, call: Callable[..., Any], inputs: tf.Tensor) -> tf.Tensor:
+        """Works on flat images, because broadcasting over three channels is slow on a CPU."""
+        shape = inputs.shape[1:]
+        if not shape.is_fully_defined():
+            return call(inputs)
+
+        def affine() -> tuple[tf.Tensor, tf.Tensor]:
+            deviation = tf.maximum(tf.sqrt(layer.variance), keras.backend.epsilon())
+            mean, scale = (tf.reshape(tf.broadcast_to(v, [1, *shape]), [-1]) for v in (layer.mean, 1 / deviation))
+            return scale, -mean * scale
+
+        scale, shift = self._once((layer, tuple(shape)), affine)
+        flat = tf.reshape(inputs, [-1, shape.num_elements()])
+        return tf.reshape(tf.nn.bias_add(flat * scale, shift), [-1, *shape])
 
     def _once(self, key: Any, compute: Callable[[], Any]) -> Any:
         if key not in self._weights:

@@ -71,6 +71,13 @@ def seeded(layers: Iterable[keras.Layer], rng: Rng) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def sampling(layers: list[keras.Layer], rng: Rng) -> Iterator[None]:
+    """Has Bayesian `layers` draw their weights from `rng`, in inference too."""
+    with _replaced([(layer, "sampling", True) for layer in layers]), seeded(layers, rng):
+        yield
+
+
 def _call(layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     handler = _handler.get()
     return handler(layer, call, *args, **kwargs) if handler else call(*args, **kwargs)

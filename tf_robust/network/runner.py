@@ -55,6 +55,13 @@ class Network:
         """The number of classes, or of features for a model without a head."""
         return max(self._classes, 2) if self._head else self._classes
 
+    def layer(self, name: str) -> keras.Layer:
+        """The layer called `name`, at any depth."""
+        for layer in self.layers:
+            if layer.name == name:
+                return layer
+        raise InputError(f"The model has no layer {name!r}. Its last are {[x.name for x in self.layers[-5:]]}.")
+
     def plain(self, images: tf.Tensor) -> tf.Tensor:
         """Inference in float32 by the layers' own code: what is verified against, and served."""
         return self._run(images, None, False)

@@ -19,6 +19,7 @@ from tf_robust.evaluation import Subject, corrupted
 from tf_robust.evaluation.campaign import check_suite
 from tf_robust.network import stored
 from tf_robust.serving.saved_model import versions
+from tf_robust.trainers import MEADA
 
 DEFAULT_CONFIG = "trades"
 
@@ -69,7 +70,8 @@ def build(options: SimpleNamespace) -> Run:
     parsed = bindings.Bindings(options.gin_file or [DEFAULT_CONFIG], options.gin_param or [], _flags(options))
     with bindings.explained("The config cannot be built"):
         experiment = Experiment()
-        experiment.threats = list(experiment.threats or [gin.get_configurable(registry.threat)()])
+        if experiment.threats is None or options.epsilon:
+            experiment.threats = [gin.get_configurable(registry.threat)()]
         check_suite(experiment.suite)
         keras.utils.set_random_seed(experiment.seed)
         inputs = open_inputs(experiment)
@@ -91,7 +93,7 @@ def build(options: SimpleNamespace) -> Run:
         classifier = experiment.smoothing(model) if experiment.smoothing else model
     if test := inputs.splits.test:
         corrupted.open_sets(experiment.corruptions, test, experiment.limit, experiment.seed)
-        for threat in experiment.threats:
+        for threat in experiment.threats or ():
             threat.check_fits(test.image_shape)
     return Run(experiment, inputs, trainings, classifier, parsed.operative())
 
@@ -148,7 +150,7 @@ def _finish(built: Run, workdir: Path) -> None:
             return evaluation.evaluate(
                 subject,
                 test,
-                threats=experiment.threats,
+                threats=experiment.threats or (),
                 suite=experiment.suite,
                 limit=experiment.limit,
                 shifts=inputs.shifts,
@@ -159,14 +161,18 @@ def _finish(built: Run, workdir: Path) -> None:
                 **options,
             )
 
-    subject = Subject(built.classifier, str(workdir), network.image_shape, network.classes)
+    subject = Subject(built.classifier, f"{built.classifier.name} ({workdir})", network.image_shape, network.classes)
     results = measure("Evaluate", subject, distances=shared.CURVE_IMAGES)
     before = None
     if inputs.original:
         original = Subject.of(inputs.original, experiment.pixels)
         before = measure("Evaluate the original", dataclasses.replace(original, classes=network.classes))
     if parallel.is_chief():
-        extra = []
+        extra = [
+            report.generated_gallery(trainer.pool, len(trainer.rounds_after), results.classes)
+            for trainer in (training.trainer for training in built.trainings)
+            if isinstance(trainer, MEADA)
+        ]
         histories = {training.name: training.history for training in built.trainings}
         past_run.write_histories(workdir, histories)
         report.write_report(results, workdir, before=before, histories=histories, extra=extra)
