@@ -9,7 +9,7 @@ import keras
 
 from tf_robust.models.convnets import alexnet, all_conv, densenet, lenet, small_cnn
 from tf_robust.models.gaussian import Bayesian, bayesian
-from tf_robust.models.heads import encoder_of, last_dense, with_head
+from tf_robust.models.heads import encoder_of, last_dense, projector, with_head
 from tf_robust.models.pixels import SCALINGS, with_pixels
 from tf_robust.models.pretrained import pretrained_resnet18
 from tf_robust.models.resnets import preact_resnet18, resnet18, resnet50, resnext29, wide_resnet
@@ -23,6 +23,24 @@ ZOO: dict[str, Callable[..., keras.Model]] = {
 }
 
 __all__ = [
-    "SCALINGS", "ZOO", "Bayesian", "alexnet", "all_conv", "bayesian", "densenet", "encoder_of", "last_dense", "lenet",
-    "preact_resnet18", "pretrained_resnet18", "resnet18", "resnet50", "resnext29", "small_cnn", "wide_resnet", "with_head", "with_pixels",
+    "SCALINGS",
+    "ZOO",
+    "Bayesian",
+    "alexnet",
+    "all_conv",
+    "bayesian",
+    "densenet",
+    "encoder_of",
+    "last_dense",
+    "lenet",
+    "preact_resnet18",
+    "pretrained_resnet18",
+    "projector",
+    "resnet18",
+    "resnet50",
+    "resnext29",
+    "small_cnn",
+    "wide_resnet",
+    "with_head",
+    "with_pixels",
 ]

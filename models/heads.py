@@ -20,7 +20,9 @@ def encoder_of(model: keras.Model) -> keras.Model:
     """The layers before the last dense one, sharing their weights with `model`."""
     head = last_dense(model)
     if not getattr(model, "inputs", None):
-        raise ValueError(f"The subclassed model {model.name!r} cannot be cut before its last layer.")
+        raise ValueError(
+            f"The subclassed model {model.name!r} cannot be cut before its last layer."
+        )
     owner = next(layer for layer in model.layers if head in (layer, *layer._flatten_layers()))
     # A layer that several models share has an input in each.
     graph = model._functional if isinstance(model, keras.Sequential) else model
@@ -35,3 +37,8 @@ def with_head(encoder: keras.Model, classes: int) -> keras.Model:
     """`encoder` followed by a fresh dense layer of logits."""
     logits = layers.Dense(classes, name="new_logits")(encoder.outputs[0])
     return keras.Model(encoder.inputs[0], logits, name=encoder.name.removesuffix("_encoder"))
+
+
+def projector(hidden: int = 2048, width: int = 128) -> keras.Model:
+    """What contrastive learning puts between the features and its loss."""
+    return keras.Sequential([layers.Flatten(), layers.Dense(hidden, "relu"), layers.Dense(width)])

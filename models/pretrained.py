@@ -20,7 +20,9 @@ def pretrained_resnet18(
         import huggingface_hub
         import safetensors.numpy
     except ImportError as error:
-        raise ImportError("Pretrained weights need an extra: pip install 'tf-robust[pretrained]'") from error
+        raise ImportError(
+            "Pretrained weights need an extra: pip install 'tf-robust[pretrained]'"
+        ) from error
     local = repository.endswith(".safetensors")
     weights = safetensors.numpy.load_file(
         repository if local else huggingface_hub.hf_hub_download(repository, "model.safetensors")
@@ -36,7 +38,9 @@ def pretrained_resnet18(
         pairs += [(f"{block}.conv{n}", f"{block}.bn{n}") for n in (1, 2)]
         if f"{block}.downsample.0.weight" in weights:
             pairs.append((f"{block}.downsample.0", f"{block}.downsample.1"))
-    convolutions, norms = (_as_made(model, kind) for kind in (layers.Conv2D, layers.BatchNormalization))
+    convolutions, norms = (
+        _as_made(model, kind) for kind in (layers.Conv2D, layers.BatchNormalization)
+    )
     for convolution, norm, (kernel, statistics) in zip(convolutions, norms, pairs, strict=True):
         convolution.set_weights([weights[f"{kernel}.weight"].transpose(2, 3, 1, 0)])
         names = ("weight", "bias", "running_mean", "running_var")

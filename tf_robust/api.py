@@ -8,7 +8,7 @@ from tf_robust.report import write_report
 from tf_robust.schedules import Ramp
 from tf_robust.serving import export
 from tf_robust.threats import L1, L2, Linf
-from tf_robust.trainers import MEADA, TRADES, Madry, Standard
+from tf_robust.trainers import MEADA, TRADES, LinearProbe, Madry, RoCL, Standard
 
 __all__ = [
     "FGSM",
@@ -19,10 +19,12 @@ __all__ = [
     "PGD",
     "TRADES",
     "InputError",
+    "LinearProbe",
     "Linf",
     "Madry",
     "Ramp",
     "Results",
+    "RoCL",
     "Standard",
     "evaluate",
     "export",

@@ -1,6 +1,6 @@
 """What one training step works on."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -16,6 +16,7 @@ class Batch(NamedTuple):
         sources: For a mixed stream, 0 for a real image and 1 upwards for each proxy.
         weights: Each image's weight in the loss.
         views: Further augmented versions of `images`, for objectives that compare them.
+        fixed: Whatever else an attack needs that is computed before it, once.
         adversarial: The attack's version of `images`.
         nan_share: The share of images on which the attack met a NaN gradient.
     """
@@ -27,6 +28,7 @@ class Batch(NamedTuple):
     sources: tf.Tensor | None = None
     weights: tf.Tensor | None = None
     views: tuple[tf.Tensor, ...] = ()
+    fixed: tuple[Any, ...] = ()
     adversarial: tf.Tensor | None = None
     nan_share: tf.Tensor | None = None
 
@@ -34,4 +36,8 @@ class Batch(NamedTuple):
 def to_floats(images: tf.Tensor) -> tf.Tensor:
     """Pixels as float32 in [0, 1], from uint8 or floats."""
     images = tf.convert_to_tensor(images)
-    return tf.cast(images, tf.float32) / 255.0 if images.dtype == tf.uint8 else tf.cast(images, tf.float32)
+    return (
+        tf.cast(images, tf.float32) / 255.0
+        if images.dtype == tf.uint8
+        else tf.cast(images, tf.float32)
+    )

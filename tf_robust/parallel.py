@@ -46,7 +46,9 @@ class Compiled:
             parts = [self._graph(batch, *shared)]
         else:
             # Many of the ops are too small to share out, so two halves keep the cores busier.
-            halves = [tf.nest.map_structure(lambda a, i=i: np.split(a, 2)[i], batch) for i in (0, 1)]
+            halves = [
+                tf.nest.map_structure(lambda a, i=i: np.split(a, 2)[i], batch) for i in (0, 1)
+            ]
             other = _HELPER.submit(self._graph, halves[1], *shared)
             parts = [self._graph(halves[0], *shared), other.result()]
         return tf.nest.map_structure(lambda *arrays: np.concatenate(arrays)[:count], *parts)
@@ -80,7 +82,9 @@ class Compiled:
             return own(tf.nest.map_structure(mine, batch), *shared)
 
         def spread(*arguments: Any) -> Any:
-            results = self._strategy.run(tf.autograph.experimental.do_not_convert(on_replica), arguments)
+            results = self._strategy.run(
+                tf.autograph.experimental.do_not_convert(on_replica), arguments
+            )
             return self._strategy.gather(results, axis=0)
 
         return tf.function(spread, signature, autograph=False).get_concrete_function()

@@ -50,8 +50,9 @@ def cosine(warmup: float = 0.0, start: float = 0.0, end: float = 0.0) -> Schedul
 
 def step_decay(milestones: Sequence[float] = (0.5, 0.75), factor: float = 0.1) -> Schedule:
     """Multiplies by `factor` at each of the `milestones`."""
-    return lambda progress: factor ** tf.reduce_sum(
-        tf.cast(progress >= tf.constant(milestones, tf.float32), tf.float32)
+    return lambda progress: (
+        factor
+        ** tf.reduce_sum(tf.cast(progress >= tf.constant(milestones, tf.float32), tf.float32))
     )
 
 

@@ -3,14 +3,17 @@
 from tf_robust.trainers.adversarial import AdversarialTrainer
 from tf_robust.trainers.base import Outcome, Trainer
 from tf_robust.trainers.checkpoints import Checkpoints
+from tf_robust.trainers.linear import LinearProbe
 from tf_robust.trainers.madry import Madry
 from tf_robust.trainers.me_ada import MEADA
 from tf_robust.trainers.par import PAR
+from tf_robust.trainers.rocl import RoCL
 from tf_robust.trainers.selection import KeepBest
+from tf_robust.trainers.self_supervised import SelfSupervisedMadry
 from tf_robust.trainers.standard import Standard
 from tf_robust.trainers.trades import TRADES
 
-OBJECTIVES = (Standard, Madry, TRADES, MEADA, PAR)
+OBJECTIVES = (Standard, Madry, TRADES, MEADA, PAR, RoCL, LinearProbe, SelfSupervisedMadry)
 
 __all__ = [
     "MEADA",
@@ -20,8 +23,11 @@ __all__ = [
     "AdversarialTrainer",
     "Checkpoints",
     "KeepBest",
+    "LinearProbe",
     "Madry",
     "Outcome",
+    "RoCL",
+    "SelfSupervisedMadry",
     "Standard",
     "Trainer",
 ]

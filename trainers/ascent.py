@@ -39,7 +39,9 @@ class Ascent:
         compiled = parallel.Compiled(self._climb)
         size = max(parallel.batch_size(pool.image_shape) // self._draw_count(), 8)
         for rows in pool.chunks(size):
-            yield compiled((pool.floats(rows), pool.require_labels()[rows]), np.int32(seed))
+            yield compiled(
+                (pool.floats(rows), pool.require_labels()[rows]), np.array(seed, np.int32)
+            )
 
     def _climb(self, batch: tuple[tf.Tensor, tf.Tensor], seed: tf.Tensor) -> tf.Tensor:
         images, labels = batch

@@ -47,7 +47,8 @@ class Trainer(Fitting):
         seed: Decides the order of the data and all noise in training.
     """
 
-    needs_labels: ClassVar[bool] = True
+    classifies: ClassVar[bool] = True
+    """Whether the model returns class scores, so that training needs labels."""
 
     def __init__(
         self,
@@ -99,10 +100,20 @@ class Trainer(Fitting):
     def build(self, input_shape: Sequence[Any]) -> None:
         with self.distribute_strategy.scope():
             shape = tuple(input_shape[1:])
-            self.network = Network(self.model, shape, self._fast_dtype, head=self.needs_labels, synchronized=self._synchronized)
+            self.network = Network(
+                self.whole_model(shape),
+                shape,
+                self._fast_dtype,
+                head=self.classifies,
+                synchronized=self._synchronized,
+            )
             self.build_objective(shape)
             if self.average_decay is not None:
-                self._averaging = Averaging(self.model.weights, self.average_decay)
+                self._averaging = Averaging(self.weights, self.average_decay)
+
+    def whole_model(self, image_shape: tuple[int, ...]) -> keras.Model:
+        """What `self.network` runs: the model, with any layers that the objective puts after it."""
+        return self.model
 
     def build_objective(self, image_shape: tuple[int, ...]) -> None:
         """Creates any layers of the objective's own, and checks that it suits the model."""
@@ -125,7 +136,9 @@ class Trainer(Fitting):
         whole = wanted and single and self.augmentations_compile and layers_compile
         # Where XLA cannot take the whole step, it still takes the attack, which is most of it.
         self._jit_parts = wanted and not whole
-        self._fuse_update = jit_compile == "auto" and single and not whole and not options.get("run_eagerly")
+        self._fuse_update = (
+            jit_compile == "auto" and single and not whole and not options.get("run_eagerly")
+        )
         with self.distribute_strategy.scope():
             super().compile(optimizer=optimizer, jit_compile=whole, **options)
             self.scores.set_extra(metrics or ())
@@ -184,7 +197,7 @@ class Trainer(Fitting):
 
     @property
     def class_count(self) -> int | None:
-        return self.network.outputs if self.needs_labels else None
+        return self.network.outputs if self.classifies else None
 
     @property
     def metrics(self) -> list[keras.Metric]:
@@ -209,7 +222,7 @@ class Trainer(Fitting):
             batch = batch._replace(weights=tf.cast(fields["weight"], tf.float32))
         if "label" in fields:
             batch = batch._replace(labels=tf.cast(tf.reshape(fields["label"], [-1]), tf.int32))
-        if self.needs_labels:
+        if self.classifies:
             batch = batch._replace(targets=tf.one_hot(batch.labels, self.network.outputs))
         return batch
 

@@ -44,7 +44,10 @@ class Checkpoints(keras.callbacks.Callback):  # type: ignore[misc]
     """
 
     def __init__(
-        self, folder: files.PathLike, others: Mapping[str, Stateful] | None = None, minutes: float = 10
+        self,
+        folder: files.PathLike,
+        others: Mapping[str, Stateful] | None = None,
+        minutes: float = 10,
     ) -> None:
         super().__init__()
         self.folder, self.history = Path(folder), list[dict[str, float]]()
@@ -60,7 +63,13 @@ class Checkpoints(keras.callbacks.Callback):  # type: ignore[misc]
             try:
                 with np.load(path) as archive:
                     content = dict(archive)
-            except (zipfile.BadZipFile, ValueError, EOFError, KeyError, NotImplementedError) as error:
+            except (
+                zipfile.BadZipFile,
+                ValueError,
+                EOFError,
+                KeyError,
+                NotImplementedError,
+            ) as error:
                 _log.warning("%s is damaged (%s). Falling back to the one before.", path, error)
                 continue
             files.check_version(int(content["format_version"]), path)
@@ -70,7 +79,9 @@ class Checkpoints(keras.callbacks.Callback):  # type: ignore[misc]
             self.history, self._good = json.loads(str(content["history"])), path
             return trainer.step
         if self._saved():
-            raise InputError(f"Every checkpoint in {self.folder} is damaged. Remove them to start again.")
+            raise InputError(
+                f"Every checkpoint in {self.folder} is damaged. Remove them to start again."
+            )
         return 0
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -106,7 +117,10 @@ class Checkpoints(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _save(self) -> None:
         started = time.monotonic()
-        content: dict[str, Any] = {"format_version": files.FORMAT_VERSION, "history": json.dumps(self.history)}
+        content: dict[str, Any] = {
+            "format_version": files.FORMAT_VERSION,
+            "history": json.dumps(self.history),
+        }
         for name, part in {"trainer": self.model, **self._others}.items():
             content |= {f"{name}/{key}": value for key, value in part.get_state().items()}
         weights = (value for key, value in content.items() if key.startswith("trainer/"))

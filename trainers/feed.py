@@ -29,12 +29,16 @@ class Feed:
         if isinstance(x, tf.data.Dataset | stream.Stream):
             if y is not None or sample_weight is not None:
                 raise InputError("A dataset carries its own labels and weights. Pass it alone.")
-            return cls(x if isinstance(x, stream.Stream) else datasets.batched(x, batch_size), batch_size)
+            return cls(
+                x if isinstance(x, stream.Stream) else datasets.batched(x, batch_size), batch_size
+            )
         pool = datasets.as_pool(x, y)
         if sample_weight is not None:
             sample_weight = np.asarray(sample_weight, np.float32)
             if sample_weight.shape != (len(pool),):
-                raise InputError(f"{len(pool)} images need as many weights, not {sample_weight.shape}.")
+                raise InputError(
+                    f"{len(pool)} images need as many weights, not {sample_weight.shape}."
+                )
         return cls(stream.Stream([pool], weights=sample_weight), min(batch_size, len(pool)))
 
     def pools(self) -> list[Pool]:
@@ -76,7 +80,9 @@ def weighted_by_class(
     dataset: tf.data.Dataset, class_weight: dict[int, float], class_count: int
 ) -> tf.data.Dataset:
     if unknown := set(class_weight) - set(range(class_count)):
-        raise InputError(f"class_weight names {unknown}, but classes run from 0 to {class_count - 1}.")
+        raise InputError(
+            f"class_weight names {unknown}, but classes run from 0 to {class_count - 1}."
+        )
     table = tf.constant([class_weight.get(index, 1.0) for index in range(class_count)], tf.float32)
 
     def weigh(batch: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:

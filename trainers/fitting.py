@@ -190,4 +190,6 @@ class Fitting(keras.Model):  # type: ignore[misc]
 
     def _state(self) -> dict[str, keras.Variable]:
         groups = self.state_variables().items()
-        return {f"{name}/{i}": variable for name, group in groups for i, variable in enumerate(group)}
+        return {
+            f"{name}/{i}": variable for name, group in groups for i, variable in enumerate(group)
+        }

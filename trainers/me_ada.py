@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,7 +33,7 @@ class MEADA(Standard):
         rounds_after: The numbers of finished epochs after which a round takes place.
         entropy_weight: The paper's β. With 0 this is ADA (Volpi et al. 2018).
         distance_weight: The paper's γ.
-        feature_layer: The name of the layer that receives the features. By default the last dense one.
+        feature_layer: The name of the layer that gets the features. Else the last dense one.
         keep_floats: Store new images as floats, rather than truncated to uint8.
         memory_budget: The bytes of new images to hold in memory. Further rounds go to disk.
         **options: As for `Standard`.
@@ -71,7 +72,11 @@ class MEADA(Standard):
 
     def build_objective(self, image_shape: tuple[int, ...]) -> None:
         try:
-            layer = self.network.layer(self.feature_layer) if self.feature_layer else models.last_dense(self.model)
+            layer = (
+                self.network.layer(self.feature_layer)
+                if self.feature_layer
+                else models.last_dense(self.model)
+            )
         except ValueError as error:
             raise InputError(f"{error} Give MEADA the name of a feature_layer.") from error
         self.network.frozen_with_input_of(layer)(logits.probe_images(image_shape))
@@ -90,7 +95,10 @@ class MEADA(Standard):
     def training_feed(self, feed: Feed) -> Feed:
         source = feed.source
         if not isinstance(source, Stream):
-            batch_size, source = len(datasets.first_batch(source)), Stream([datasets.to_pool(source)])
+            batch_size, source = (
+                len(datasets.first_batch(source)),
+                Stream([datasets.to_pool(source)]),
+            )
             feed = Feed(source, batch_size)
             self._check_space(source.pools[0])
         self._stream = Stream(source.pools, source.shares.tolist(), source.weights)
@@ -102,20 +110,26 @@ class MEADA(Standard):
         growth = keras.callbacks.LambdaCallback(
             on_epoch_begin=lambda epoch, _: self._grow(epoch),
             # A finished run that is taken up again has no epochs left in which to read its pool.
-            on_train_end=lambda _: self.stop_training or self._grow(self.rounds_after[-1] + 1),
+            on_train_end=lambda _: self._grow(0 if self.stop_training else math.inf),
         )
         return [*super().own_callbacks(), growth]
 
-    def _grow(self, epoch: int) -> None:
+    def _grow(self, epoch: float) -> None:
         for number, due in enumerate(self.rounds_after, 1):
             if self._rounds_done < number and due <= epoch:
                 kept = self.folder / f"round_{number}.npy" if self.folder else None
                 if kept and (due < epoch or self._steps_to_skip):  # Made before a restart.
                     images = storage.open_npy(kept, self._budget_left())
                 else:
-                    _log.info("Round %d: making harder copies of %s images.", number, f"{len(self.pool):,}")
+                    _log.info(
+                        "Round %d: making harder copies of %s images.",
+                        number,
+                        f"{len(self.pool):,}",
+                    )
                     images = self._new_images(number, kept if parallel.is_chief() else None)
-                self._stream.pools[0] = join([self.pool, dataclasses.replace(self.pool, images=images)])
+                self._stream.pools[0] = join(
+                    [self.pool, dataclasses.replace(self.pool, images=images)]
+                )
                 self._rounds_done = number
 
     def _new_images(self, number: int, path: Path | None) -> storage.Images:
@@ -127,7 +141,9 @@ class MEADA(Standard):
             if path is None and np.prod(shape) * dtype.itemsize <= self._budget_left():
                 return np.concatenate(list(parts))
             if path is None:
-                self._scratch = self._scratch or tempfile.TemporaryDirectory(dir=self._spill_folder())
+                self._scratch = self._scratch or tempfile.TemporaryDirectory(
+                    dir=self._spill_folder()
+                )
                 path = Path(self._scratch.name) / f"round_{number}.npy"
             storage.write_npy(path, parts, shape, dtype)
         return storage.open_npy(path, self._budget_left())
@@ -138,7 +154,11 @@ class MEADA(Standard):
         return self.memory_budget - (pool_bytes - (pool_bytes >> self._rounds_done))
 
     def _check_space(self, pool: Pool) -> None:
-        size = int(np.prod(pool.images.shape)) * self._kept_dtype.itemsize * (2 ** len(self.rounds_after) - 1)
+        size = (
+            int(np.prod(pool.images.shape))
+            * self._kept_dtype.itemsize
+            * (2 ** len(self.rounds_after) - 1)
+        )
         if self.folder:
             size -= sum(path.stat().st_size for path in self.folder.glob("round_*.npy"))
         if self.folder or size > self.memory_budget:

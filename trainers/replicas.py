@@ -31,5 +31,7 @@ def gather(values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 def as_log(value: tf.Tensor) -> tf.Tensor:
     """Across workers, Keras averages a log along its first axis, so it has to have one."""
-    several_workers = isinstance(tf.distribute.get_strategy(), tf.distribute.MultiWorkerMirroredStrategy)
+    several_workers = isinstance(
+        tf.distribute.get_strategy(), tf.distribute.MultiWorkerMirroredStrategy
+    )
     return tf.reshape(value, [1]) if several_workers else value

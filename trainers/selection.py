@@ -22,12 +22,21 @@ class KeepBest(keras.callbacks.Callback):  # type: ignore[misc]
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self.monitor in logs and logs[self.monitor] >= self._best.get("score", -np.inf):
             weights = {str(index): weight for index, weight in enumerate(self.model.get_weights())}
-            self._best = {"score": np.array(logs[self.monitor]), "epoch": np.array(epoch + 1), **weights}
+            self._best = {
+                "score": np.array(logs[self.monitor]),
+                "epoch": np.array(epoch + 1),
+                **weights,
+            }
 
     def on_train_end(self, logs: Any = None) -> None:
         if self._best:
             self.model.set_weights([self._best[str(i)] for i in range(len(self.model.weights))])
-            _log.info("Keeping epoch %d, whose %s was %.1f%%.", self._best["epoch"], self.monitor, 100 * self._best["score"])
+            _log.info(
+                "Keeping epoch %d, whose %s was %.1f%%.",
+                self._best["epoch"],
+                self.monitor,
+                100 * self._best["score"],
+            )
 
     def get_state(self) -> State:
         return self._best

@@ -22,7 +22,12 @@ class Standard(Trainer):
     """
 
     def __init__(
-        self, model: keras.Model, *, consistency: Any = None, consistency_weight: float = 12.0, **options: Any
+        self,
+        model: keras.Model,
+        *,
+        consistency: Any = None,
+        consistency_weight: float = 12.0,
+        **options: Any,
     ) -> None:
         super().__init__(model, **options)
         self.consistency, self.consistency_weight = Chain(consistency), consistency_weight
@@ -34,7 +39,9 @@ class Standard(Trainer):
     def views(self, batch: Batch, rng: Rng) -> Batch:
         batch = super().views(batch, rng)
         draws = 2 if self.consistency.steps else 0
-        return batch._replace(views=tuple(self.consistency(batch, rng).images for _ in range(draws)))
+        return batch._replace(
+            views=tuple(self.consistency(batch, rng).images for _ in range(draws))
+        )
 
     def objective(self, batch: Batch, rng: Rng) -> Outcome:
         images = [batch.images, *batch.views]

@@ -18,7 +18,9 @@ CROSS_ENTROPY, DLR = -1, -2
 """Values of `targets` that choose an untargeted loss."""
 
 
-def make_apgd(frozen: Callable[[], LogitsFn], shape: tuple[int, ...], threat: Threat, **options: Any) -> Search:
+def make_apgd(
+    frozen: Callable[[], LogitsFn], shape: tuple[int, ...], threat: Threat, **options: Any
+) -> Search:
     """APGD in the norm of `threat`."""
     return (_Sparse if isinstance(threat, L1) else _Dense)(frozen, shape, threat, **options)
 
@@ -62,7 +64,9 @@ class _APGD(Search):
     ) -> State:
         """Takes in what the model says at `point`, and moves on from there."""
 
-    def _judge(self, logits: tf.Tensor, labels: tf.Tensor, targets: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    def _judge(
+        self, logits: tf.Tensor, labels: tf.Tensor, targets: tf.Tensor
+    ) -> tuple[tf.Tensor, ...]:
         """The loss, its gradient with respect to the logits, and the margin."""
         with tf.GradientTape() as tape:
             tape.watch(logits)
@@ -83,7 +87,12 @@ class _APGD(Search):
 
 def _first_entries(point: tf.Tensor) -> State:
     lowest = np.full(len(point), -np.inf, np.float32)
-    return {"point": point, "best": point, "best_gradient": np.zeros_like(point), "best_loss": lowest}
+    return {
+        "point": point,
+        "best": point,
+        "best_gradient": np.zeros_like(point),
+        "best_loss": lowest,
+    }
 
 
 def _keep_best(state: State, loss: tf.Tensor, gradient: tf.Tensor) -> State:
@@ -117,7 +126,9 @@ class _Dense(_APGD):
         else:
             rays = np.stack([rng.standard_normal(shape, np.float32) for rng in noise])
         rays = tf.constant(rays)
-        point = tf.clip_by_value(images + rays * rows.spread(radius, rays) / self.threat.length(rays), 0, 1)
+        point = tf.clip_by_value(
+            images + rays * rows.spread(radius, rays) / self.threat.length(rays), 0, 1
+        )
         zeros = np.zeros_like(radius)
         return {
             **_first_entries(point),
@@ -196,7 +207,9 @@ class _Sparse(_APGD):
         point = rows.select(sparser | ending, best["best"], state["point"])
         gradient = finite(rows.select(sparser, best["best_gradient"], gradient))
 
-        direction = self.threat.sparse_direction(gradient, tf.maximum(tf.math.ceil(support / 1.5), 1))
+        direction = self.threat.sparse_direction(
+            gradient, tf.maximum(tf.math.ceil(support / 1.5), 1)
+        )
         moved = point + rows.spread(tf.where(ending, 0.0, step), point) * direction
         return {
             **best,

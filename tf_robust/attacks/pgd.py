@@ -121,7 +121,9 @@ def NFGSM(threat: Threat) -> PGD:  # noqa: N802
     return PGD(threat, steps=1, relative_step=1.0, noise=2.0, project=False)
 
 
-def input_gradient(tape: tf.GradientTape, loss: tf.Tensor, images: tf.Tensor, weights: Any = None) -> tf.Tensor:
+def input_gradient(
+    tape: tf.GradientTape, loss: tf.Tensor, images: tf.Tensor, weights: Any = None
+) -> tf.Tensor:
     """The gradient of Σ weights·loss. A model that has none is refused, since it would look robust."""
     gradient = tape.gradient(loss, images, weights)
     if gradient is None:

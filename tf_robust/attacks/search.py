@@ -40,7 +40,9 @@ class Search(abc.ABC):
 
     longest_chunk: ClassVar[int] = 32
 
-    def __init__(self, frozen: Callable[[], LogitsFn], shape: tuple[int, ...], threat: Threat, *, fused: bool) -> None:
+    def __init__(
+        self, frozen: Callable[[], LogitsFn], shape: tuple[int, ...], threat: Threat, *, fused: bool
+    ) -> None:
         self.shape, self.threat, self._frozen, self._fused = shape, threat, frozen, fused
         self._chunk = parallel.Compiled(self._run_chunk, fused=fused)
 

@@ -15,7 +15,9 @@ _FIRST_AREA = 0.8
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 
 
-def make_square(frozen: Callable[[], LogitsFn], shape: tuple[int, ...], threat: Threat, *, fused: bool) -> Search:
+def make_square(
+    frozen: Callable[[], LogitsFn], shape: tuple[int, ...], threat: Threat, *, fused: bool
+) -> Search:
     """Square in the norm of `threat`."""
     return (_Flat if isinstance(threat, Linf) else _Peaked)(frozen, shape, threat, fused=fused)
 
@@ -39,7 +41,9 @@ class _Square(Search):
         return np.column_stack([sides, *corners, *signs])
 
     def step(self, logits_fn: LogitsFn, state: State, row: tf.Tensor) -> State:
-        proposal = self.fuse(self._propose)(state["images"], state["radius"], state["candidate"], row)
+        proposal = self.fuse(self._propose)(
+            state["images"], state["radius"], state["candidate"], row
+        )
         best = {name: state[name] for name in ("candidate", "score", "labels")}
         changes: State = self.fuse(_judge)(best, proposal, self._query(logits_fn, proposal, state))
         return changes
@@ -48,7 +52,7 @@ class _Square(Search):
         return logits_fn(proposal)
 
     def _sides(self, ideal: np.ndarray) -> np.ndarray:
-        return np.maximum(ideal, 1).astype(int)
+        return np.asarray(np.maximum(ideal, 1), int)
 
     def _flat(self, pattern: tf.Tensor) -> tf.Tensor:
         return tf.reshape(tf.broadcast_to(pattern, self.shape), [-1])
@@ -108,7 +112,7 @@ class _Peaked(_Square):
         return {"candidate": self._spend(images, moves, problem["radius"])}
 
     def _sides(self, ideal: np.ndarray) -> np.ndarray:
-        return np.maximum(ideal, 3).astype(int) | 1
+        return np.asarray(np.maximum(ideal, 3), int) | 1
 
     def _propose(
         self, images: tf.Tensor, radius: tf.Tensor, current: tf.Tensor, row: tf.Tensor
@@ -129,7 +133,9 @@ class _Peaked(_Square):
         def with_mass(moves: tf.Tensor, wanted: tf.Tensor | float) -> tf.Tensor:
             ratio = tf.math.divide_no_nan(wanted, mass(moves))
             scale = tf.tile(ratio if order == 1 else tf.sqrt(ratio), [1, width])[:, None]
-            return tf.reshape(tf.reshape(moves, [-1, height, width * channels]) * scale, tf.shape(moves))
+            return tf.reshape(
+                tf.reshape(moves, [-1, height, width * channels]) * scale, tf.shape(moves)
+            )
 
         moves = current - images
         unspent = tf.nn.relu(radius[:, None] ** order - rows.total(mass(moves)))

@@ -4,8 +4,23 @@ from tf_robust.augment.base import Augmentation, BySource, Chain, ImageAugmentat
 from tf_robust.augment.colour import ColorJitter, Cutout, Grayscale, RandomConv
 from tf_robust.augment.geometry import Affine, Flip, ResizedCrop, Shift
 from tf_robust.augment.policies import AugMix, AutoAugment, SimCLRViews
+from tf_robust.augment.smoothing import smoothed
 
 __all__ = [
-    "Affine", "AugMix", "Augmentation", "AutoAugment", "BySource", "Chain", "ColorJitter", "Cutout", "Flip", "Grayscale",
-    "ImageAugmentation", "RandomConv", "ResizedCrop", "Shift", "SimCLRViews",
+    "Affine",
+    "AugMix",
+    "Augmentation",
+    "AutoAugment",
+    "BySource",
+    "Chain",
+    "ColorJitter",
+    "Cutout",
+    "Flip",
+    "Grayscale",
+    "ImageAugmentation",
+    "RandomConv",
+    "ResizedCrop",
+    "Shift",
+    "SimCLRViews",
+    "smoothed",
 ]

@@ -45,7 +45,11 @@ class Chain(Augmentation):
     def __init__(self, steps: Any = ()) -> None:
         steps = () if steps is None else steps if isinstance(steps, list | tuple) else [steps]
         self.steps: list[Augmentation] = [
-            KerasLayer(s) if isinstance(s, keras.Layer) else Chain(s) if isinstance(s, list | tuple) else s
+            KerasLayer(s)
+            if isinstance(s, keras.Layer)
+            else Chain(s)
+            if isinstance(s, list | tuple)
+            else s
             for s in steps
         ]
         if odd := [step for step in self.steps if not isinstance(step, Augmentation)]:

@@ -33,7 +33,9 @@ class Grayscale(ImageAugmentation):
     probability: Any = 0.2
 
     def apply(self, images: tf.Tensor, rng: Rng) -> tf.Tensor:
-        return sometimes(self.probability, tf.broadcast_to(luma(images), tf.shape(images)), images, rng)
+        return sometimes(
+            self.probability, tf.broadcast_to(luma(images), tf.shape(images)), images, rng
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -43,7 +43,17 @@ _CIFAR_POLICY = (
 _LARGEST_AMOUNT = {"shift_x": 150 / 331, "shift_y": 150 / 331, "posterize": 0.5}
 
 # None of these resembles a corruption of CIFAR-10-C.
-_AUGMIX = ("posterize", "shift_x", "shift_y", "autocontrast", "equalize", "solarize", "rotate", "shear_x", "shear_y")
+_AUGMIX = (
+    "posterize",
+    "shift_x",
+    "shift_y",
+    "autocontrast",
+    "equalize",
+    "solarize",
+    "rotate",
+    "shear_x",
+    "shear_y",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +65,10 @@ class AutoAugment(ImageAugmentation):
         policy = rng.integers(count, len(_CIFAR_POLICY))
         for steps in zip(*_CIFAR_POLICY, strict=True):
             names = sorted({name for name, _, _ in steps})
-            table = [(names.index(name), chance, level / 9 * _LARGEST_AMOUNT.get(name, 1)) for name, chance, level in steps]
+            table = [
+                (names.index(name), chance, level / 9 * _LARGEST_AMOUNT.get(name, 1))
+                for name, chance, level in steps
+            ]
             choice, chance, amount = tf.unstack(tf.gather(tf.constant(table), policy), 3, axis=1)
             choice = tf.where(rng.uniform(count) < chance, tf.cast(choice, tf.int32), -1)
             images = apply_each(images, names, choice, amount * rng.signs(count), fill=0.5)

@@ -37,7 +37,9 @@ class Bindings:
         flags: Values by "Configurable.parameter". Each wins in every scope, unless it is None.
     """
 
-    def __init__(self, gin_files: Sequence[str], parameters: Sequence[str], flags: Mapping[str, Any]) -> None:
+    def __init__(
+        self, gin_files: Sequence[str], parameters: Sequence[str], flags: Mapping[str, Any]
+    ) -> None:
         gin.clear_config()
         if "" not in sys.path:
             sys.path.append("")  # Lets a gin file import the user's own modules.
@@ -87,12 +89,17 @@ class Bindings:
             # One statement at a time, so that an include is looked up beside the file that has it.
             for statement in config_parser.ConfigParser(text, gin.config.ParserDelegate()):
                 if isinstance(statement, config_parser.IncludeStatement):
-                    self._parse_file(bundled.find(statement.filename, bundled.FOLDER if ours else folder), including)
+                    self._parse_file(
+                        bundled.find(statement.filename, bundled.FOLDER if ours else folder),
+                        including,
+                    )
                 elif isinstance(statement, config_parser.ImportStatement):
                     gin.parse_config(f"import {statement.module}")
                 elif isinstance(statement, config_parser.BindingStatement):
                     key = _key(statement)
-                    target = (statement.selector, key.parameter) if key.name else ("gin.macro", "value")
+                    target = (
+                        (statement.selector, key.parameter) if key.name else ("gin.macro", "value")
+                    )
                     gin.bind_parameter((key.scope, *target), statement.value)
                     if not ours:
                         self._users.add(key)
@@ -101,7 +108,9 @@ class Bindings:
 def read(text: str) -> dict[Key, str]:
     """The bindings of a config without includes, with their values as text."""
     statements = config_parser.ConfigParser(text, _Verbatim())
-    return {_key(s): repr(s.value) for s in statements if isinstance(s, config_parser.BindingStatement)}
+    return {
+        _key(s): repr(s.value) for s in statements if isinstance(s, config_parser.BindingStatement)
+    }
 
 
 @contextlib.contextmanager
@@ -112,7 +121,11 @@ def explained(origin: str) -> Iterator[None]:
     except InputError:
         raise
     except (SyntaxError, tokenize.TokenError) as error:
-        place = f"line {error.lineno}: {(error.text or '').strip()}" if isinstance(error, SyntaxError) else error
+        place = (
+            f"line {error.lineno}: {(error.text or '').strip()}"
+            if isinstance(error, SyntaxError)
+            else error
+        )
         raise InputError(
             f"{origin} is not valid gin, at {place}. Text and fractions need quotes, as in '8/255'."
         ) from error
@@ -157,7 +170,9 @@ def _with_quotes(parameter: str) -> str:
 
 
 def _suggestion(message: str) -> str:
-    if not (match := re.match(r"Configurable '(\S+)' doesn't have a parameter named '(\w+)'", message)):
+    if not (
+        match := re.match(r"Configurable '(\S+)' doesn't have a parameter named '(\w+)'", message)
+    ):
         return ""
     known = inspect.signature(gin.get_configurable(match[1])).parameters
     close = difflib.get_close_matches(match[2], known, 1)

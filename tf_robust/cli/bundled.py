@@ -11,9 +11,15 @@ FOLDER = Path(str(resources.files("tf_robust") / "configs"))
 
 def summaries() -> dict[str, str]:
     """Each runnable file's name and first line. Those under `parts/` only serve others."""
-    paths = [path for path in sorted(FOLDER.rglob("*.gin")) if "parts" not in path.relative_to(FOLDER).parts]
+    paths = [
+        path
+        for path in sorted(FOLDER.rglob("*.gin"))
+        if "parts" not in path.relative_to(FOLDER).parts
+    ]
     return {
-        path.relative_to(FOLDER).with_suffix("").as_posix(): path.read_text("utf-8").partition("\n")[0].lstrip("# ")
+        path.relative_to(FOLDER).with_suffix("").as_posix(): path.read_text("utf-8")
+        .partition("\n")[0]
+        .lstrip("# ")
         for path in sorted(paths, key=lambda path: path.parent)
     }
 

@@ -62,14 +62,16 @@ def progress(title: str) -> Iterator[Tell]:
 
 
 class _Lines:
+    """Estimates from the pace since its last line, because phases differ in speed."""
+
     def __init__(self, title: str) -> None:
-        self._title, self._printed_at = title, time.monotonic()
-        self._start: tuple[float, float] | None = None
+        self._title = title
+        self._last: tuple[float, float] | None = None
 
     def __call__(self, doing: str, share: float) -> None:
         now = time.monotonic()
-        began, base = self._start = self._start or (now, share)
-        if now - self._printed_at > _SECONDS_BETWEEN_LINES and share > base:
-            left = datetime.timedelta(seconds=round((now - began) * (1 - share) / (share - base)))
+        then, before = self._last = self._last or (now, share)
+        if now - then > _SECONDS_BETWEEN_LINES and share > before:
+            left = datetime.timedelta(seconds=round((now - then) * (1 - share) / (share - before)))
             say(f"{self._title} {share:.0%}, {left} left: {doing}")
-            self._printed_at = now
+            self._last = (now, share)

@@ -19,7 +19,6 @@ class Experiment:
 
     data: str | Sequence[str] | None = None
     examples: int | None = None
-    only_classes: Sequence[int] | None = None
     test_data: str | None = None
     proxy: Sequence[str] = ()
     model: str = "resnet18"
@@ -66,7 +65,6 @@ class Stage:
     data: str | None = None
     examples: int | None = None
     real_share: float | None = None
-    proxy_examples: int | None = None
 
     select: str = "last"
     validate_every: int = 1
@@ -78,12 +76,20 @@ class Stage:
                 "The config sets no Stage.trainer or no Stage.optimizer. Build on a bundled one: "
                 "--gin_file=madry --gin_file=yours.gin."
             )
-        for name, choices in (("select", ("robust", "clean", "last")), ("trains", ("all", "encoder", "head"))):
+        for name, choices in (
+            ("select", ("robust", "clean", "last")),
+            ("trains", ("all", "encoder", "head")),
+        ):
             if getattr(self, name) not in choices:
-                raise InputError(f"Stage.{name} must be one of {choices}, not {getattr(self, name)!r}.")
+                raise InputError(
+                    f"Stage.{name} must be one of {choices}, not {getattr(self, name)!r}."
+                )
         for name in ("epochs", "batch_size", "validate_every", "steps_per_epoch"):
             value = getattr(self, name)
-            if not (isinstance(value, int) and value > 0) and (name, value) != ("steps_per_epoch", None):
+            if not (isinstance(value, int) and value > 0) and (name, value) != (
+                "steps_per_epoch",
+                None,
+            ):
                 raise InputError(f"Stage.{name} must be a whole number from 1, not {value!r}.")
         if self.average_share is not None and self.average_decay is not None:
             raise InputError("Set one of Stage.average_share and Stage.average_decay to None.")

@@ -9,14 +9,13 @@ import numpy as np
 
 from tf_robust import data, models
 from tf_robust.cli.experiment import Experiment
-from tf_robust.data import Pool, Splits, listing, mixing, shards
+from tf_robust.data import Pool, Splits, listing, mixing
 from tf_robust.errors import InputError
 from tf_robust.evaluation.subject import keras_file
 from tf_robust.network import Network, stored
 from tf_robust.network.stored import Stored
 
 _MOST_CLASSES = 100_000
-
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,15 +42,20 @@ def open_inputs(experiment: Experiment) -> Inputs:
     shape, labelled = splits.train.image_shape, splits.train.labels is not None
     # Without labels only an encoder is trained, and its head is a placeholder.
     count = _class_count(splits) if labelled else 2
-    classes = splits.train.classes
+    classes: Sequence[str] | None = splits.train.classes
 
     if loaded is None:
         if experiment.pixels != "0-1" or experiment.new_head:
-            raise InputError("--pixels and --new_head are for a model of your own, not a zoo network.")
+            raise InputError(
+                "--pixels and --new_head are for a model of your own, not a zoo network."
+            )
         model = gin.get_configurable(experiment.model)(shape, count)
     elif loaded.encoder or experiment.new_head:
         model = models.with_pixels(loaded.model, experiment.pixels, shape)
-        model, path = models.with_head(model if loaded.encoder else models.encoder_of(model), count), None
+        model, path = (
+            models.with_head(model if loaded.encoder else models.encoder_of(model), count),
+            None,
+        )
     else:
         model = models.with_pixels(loaded.model, experiment.pixels, shape)
         count, classes = Network(model, shape).outputs, loaded.classes
@@ -66,8 +70,11 @@ def open_inputs(experiment: Experiment) -> Inputs:
     return Inputs(
         Stored(model, shape, classes),
         splits,
-        [_proxy(source, splits, experiment.only_classes) for source in experiment.proxy],
-        {name: pool.aligned(count, classes) for name, pool in open_shifts(experiment.shifts, shape).items()},
+        [mixing.as_proxy(source, splits.train) for source in experiment.proxy],
+        {
+            name: pool.aligned(count, classes)
+            for name, pool in open_shifts(experiment.shifts, shape).items()
+        },
         pretrained=loaded is not None or experiment.model.startswith("pretrained_"),
         original=path if labelled else None,
     )
@@ -76,10 +83,14 @@ def open_inputs(experiment: Experiment) -> Inputs:
 def open_splits(experiment: Experiment, shape: Sequence[int] | None = None) -> Splits:
     """The training, validation and test images, in `shape` or as the experiment asks."""
     if not experiment.data:
-        raise InputError("This config names no data. Add --data: class folders, an .npz file or a TFDS name.")
+        raise InputError(
+            "This config names no data. Add --data: class folders, an .npz file or a TFDS name."
+        )
     side = experiment.image_size
     if shape and side not in (None, shape[0]):
-        raise InputError(f"The model takes images of shape {tuple(shape)}, so --image_size cannot be {side}.")
+        raise InputError(
+            f"The model takes images of shape {tuple(shape)}, so --image_size cannot be {side}."
+        )
     if shape is None and side and experiment.channels:
         shape = (side, side, experiment.channels)
     source = _without_test_domain(experiment.data, experiment.test_data)
@@ -94,7 +105,6 @@ def open_splits(experiment: Experiment, shape: Sequence[int] | None = None) -> S
         if train.labels is not None:
             test = test.aligned(_class_count(splits), train.classes)
         splits = dataclasses.replace(splits, test=test)
-    splits = splits.map(lambda pool: _only(pool, experiment.only_classes))
     splits = dataclasses.replace(splits, train=splits.train.first(experiment.examples))
     return splits.completed(need_test=train.labels is not None)
 
@@ -104,7 +114,9 @@ def open_shifts(sources: Sequence[str], shape: Sequence[int] | None) -> dict[str
     names = [Path(source).resolve().name.partition(".")[0] for source in sources]
     if len(set(names)) < len(names):
         names = list(sources)
-    pools = {name: data.load(s, shape).for_testing() for name, s in zip(names, sources, strict=True)}
+    pools = {
+        name: data.load(s, shape).for_testing() for name, s in zip(names, sources, strict=True)
+    }
     for pool in pools.values():
         pool.require_labels()
     return pools
@@ -112,7 +124,10 @@ def open_shifts(sources: Sequence[str], shape: Sequence[int] | None) -> dict[str
 
 def _without_test_domain(source: str | Sequence[str], test: str | None) -> data.Source:
     """Test data that is one folder of `source` is a domain to leave out, and the rest are pooled."""
-    if not (test and isinstance(source, str)) or Path(test).resolve().parent != Path(source).resolve():
+    if (
+        not (test and isinstance(source, str))
+        or Path(test).resolve().parent != Path(source).resolve()
+    ):
         return source
     return listing.other_domains(Path(test).resolve()) or source
 
@@ -129,7 +144,9 @@ def _is_builder(name: str) -> bool:
 def _model_file(name: str) -> Path:
     path = Path(name)
     if not path.exists() and name.isidentifier():
-        raise InputError(f"The model {name!r} is no file, and not in the zoo: {', '.join(models.ZOO)}.")
+        raise InputError(
+            f"The model {name!r} is no file, and not in the zoo: {', '.join(models.ZOO)}."
+        )
     if (path / "encoder.keras").exists() and not (path / "model.keras").exists():
         return path / "encoder.keras"
     return keras_file(path)
@@ -149,19 +166,3 @@ def _class_count(splits: Splits) -> int:
             "values. Number the classes from 0, and remove any images marked as unlabelled."
         )
     return count
-
-
-def _only(pool: Pool, classes: Sequence[int] | None) -> Pool:
-    """The images of `classes` alone, renumbered in that order."""
-    if classes is None:
-        return pool
-    rows, labels = np.nonzero(pool.require_labels()[:, None] == np.array(classes))
-    names = tuple(pool.classes[index] for index in classes) if pool.classes else None
-    return dataclasses.replace(pool.select(rows), labels=labels.astype(np.int32), classes=names)
-
-
-def _proxy(source: str, splits: Splits, only_classes: Sequence[int] | None) -> Pool:
-    proxy = mixing.as_proxy(_only(data.load(source).train, only_classes), splits.train)
-    for held_out in filter(None, (splits.validation, splits.test)):
-        shards.refuse_if_seen(Path(source), held_out)
-    return proxy

@@ -18,7 +18,11 @@ class Monitor(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_train_begin(self, logs: Any = None) -> None:
         chief = parallel.is_chief()
-        self._writer = tf.summary.create_file_writer(str(self._folder)) if chief else tf.summary.create_noop_writer()
+        self._writer = (
+            tf.summary.create_file_writer(str(self._folder))
+            if chief
+            else tf.summary.create_noop_writer()
+        )
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch
@@ -34,7 +38,10 @@ class Monitor(keras.callbacks.Callback):  # type: ignore[misc]
         if scores := [f"{logs[key]:.1%} {name}" for key, name in names.items() if key in logs]:
             self._validation = f", validation {' and '.join(scores)}"
         with self._writer.as_default(step=epoch + 1):
-            for name, value in {**logs, "learning_rate": self.model.optimizer.learning_rate}.items():
+            for name, value in {
+                **logs,
+                "learning_rate": self.model.optimizer.learning_rate,
+            }.items():
                 tf.summary.scalar(name, float(value))
 
     def on_train_end(self, logs: Any = None) -> None:

@@ -21,7 +21,7 @@ _FLAGS: dict[str, tuple[Callable[..., Any], str]] = {
     "workdir": (_text, "The folder to write to. The same command on the same folder resumes."),
     "data": (_texts, "A folder of class folders, an .npz file, a TFDS name, or `demo`."),
     "test_data": (_text, "Test images. By default the data's own, or else a fifth held out."),
-    "proxy": (_texts, "Generated images: the samples of `generate`, files or a folder. Repeats."),
+    "proxy": (_texts, "Generated images to mix into each batch, as files or a folder. Repeats."),
     "model": (_text, "A .keras file or a run folder; to train, also a zoo name such as resnet18."),
     "pixels": (_text, "What the model expects: 0-1 (default), 0-255, signed, imagenet or caffe."),
     "new_head": (_switch, "Replace the model's last dense layer with one for the data's classes."),
@@ -42,12 +42,6 @@ _FLAGS: dict[str, tuple[Callable[..., Any], str]] = {
     "distances": (_switch, "Find every image's smallest adversarial distance, not a sample's."),
     "save_adversarial": (_switch, "Write the adversarial examples to .npz files."),
     "output": (_text, "The folder that gains a new version."),
-    "count": (_count, "How many images to generate."),
-    "label_with": (_text, "A classifier that labels the samples, and keeps the surest."),
-    "keep": (flags.DEFINE_float, "The share of each class that --label_with keeps."),
-    "vary": (_texts, "NAME=[VALUE, ...] for a gin binding, a flag or gin_file. Repeats."),
-    "seeds": (_count, "Run each setting with this many seeds."),
-    "print_commands": (_switch, "Print each trial's command for a scheduler, and run nothing."),
 }
 
 
@@ -79,7 +73,11 @@ class Command:
         lines = [" ".join(usage), "", textwrap.fill(f"{self.summary} {self.notes}", width), ""]
         for flag in (*self.required.split(), *self.optional.split()):
             head = f"  --{flag}".ljust(22)
-            lines.append(textwrap.fill(_FLAGS[flag][1], width, initial_indent=head, subsequent_indent=" " * 22))
+            lines.append(
+                textwrap.fill(
+                    _FLAGS[flag][1], width, initial_indent=head, subsequent_indent=" " * 22
+                )
+            )
         return "\n".join(lines).rstrip()
 
 
@@ -104,6 +102,20 @@ COMMANDS = {
         notes="--model may be a SavedModel too. A run folder supplies its own test images and "
         "threat. --norm and --epsilon repeat: in pairs, or one norm with several radii.",
     ),
-    "export": Command("Write a SavedModel for TensorFlow Serving.", "model output", "pixels data gin_param"),
+    "export": Command(
+        "Write a SavedModel for TensorFlow Serving.", "model output", "pixels data gin_param"
+    ),
+    "predict": Command(
+        "Classify image files, and print a line of CSV for each.",
+        "model",
+        "pixels gin_param",
+        files=True,
+        notes="--model may be a SavedModel too.",
+    ),
+    "check": Command(
+        "Count a dataset's classes and sizes, and find unreadable files and duplicates.",
+        "data",
+        "test_data",
+    ),
     "list": Command("Show the bundled gin files."),
 }

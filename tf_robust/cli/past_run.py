@@ -10,8 +10,10 @@ from tf_robust.cli import run_folder, shared
 from tf_robust.cli.experiment import Experiment
 from tf_robust.cli.inputs import open_splits
 from tf_robust.errors import InputError
+from tf_robust.evaluation import Source
+from tf_robust.network import stored
 
-_DATA_FIELDS = ("data", "test_data", "examples", "only_classes")
+_DATA_FIELDS = ("data", "test_data", "examples")
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +31,9 @@ def write_histories(folder: Path, stages: dict[str, list[dict[str, float]]]) -> 
     files.write_json(folder / "history.json", {"stages": stages})
 
 
-def test_images(model: Path, sources: Sequence[str] | None, shape: Sequence[int] | None) -> data.Pool:
+def test_images(
+    model: Path, sources: Sequence[str] | None, shape: Sequence[int] | None
+) -> data.Pool:
     """The images to evaluate `model` on: `sources`, or else the test images of its run.
 
     Where `sources` is what the run trained on, only the part that it held out is a fair test.
@@ -62,14 +66,22 @@ def histories(model: Path) -> dict[str, list[dict[str, float]]]:
     return stages
 
 
-def instance_source(folder: str) -> None:
-    raise NotImplementedError
+def instance_source(folder: str) -> Source:
+    """Black-box examples from the instance-wise attack on a RoCL run's encoder and projector."""
+    if not (path := Path(folder) / "embedder.keras").exists():
+        raise InputError(
+            f"{folder} has no embedder.keras, so it is not a run of contrastive pretraining."
+        )
+    return Source.instance_wise(stored.load(path).model, f"{folder} (instance-wise)")
 
 
 def _run_of(model: Path) -> Path | None:
     """The run folder that `model` is, or whose model.keras or SavedModel it is."""
     for folder in (model, *model.resolve().parents[:2]):
-        inside = model == folder or model.resolve().relative_to(folder).parts[0] in ("model.keras", "saved_model")
+        inside = model == folder or model.resolve().relative_to(folder).parts[0] in (
+            "model.keras",
+            "saved_model",
+        )
         if inside and run_folder.record(folder).get("command") == "train":
             return folder
     return None

@@ -14,19 +14,29 @@ def threat(norm: str = "linf", epsilon: float | str = "8/255") -> threats.Threat
     return threats.parse(norm, epsilon)
 
 
-def register(*configurables: Callable[..., Any], prefix: str = "", given: tuple[str, ...] = ()) -> None:
+def register(
+    *configurables: Callable[..., Any], prefix: str = "", given: tuple[str, ...] = ()
+) -> None:
     """`given` names the parameters that the command supplies, which no binding may set."""
     for each in configurables:
         gin.register(prefix + each.__name__, module="tf_robust", denylist=list(given) or None)(each)
 
 
 register(threat, attacks.PGD, attacks.FGSM, attacks.NFGSM)
-register(schedules.piecewise, schedules.triangle, schedules.cosine, schedules.step_decay, schedules.Ramp)
+register(
+    schedules.piecewise, schedules.triangle, schedules.cosine, schedules.step_decay, schedules.Ramp
+)
 register(*(getattr(augment, name) for name in augment.__all__ if not name.endswith("Augmentation")))
 register(*trainers.OBJECTIVES, given=("model",))
 register(*models.ZOO.values(), given=("image_shape", "classes"))
 register(
-    *(optimizers.SGD, optimizers.LARS, optimizers.Muon, keras.optimizers.Adam, keras.optimizers.AdamW),
+    *(
+        optimizers.SGD,
+        optimizers.LARS,
+        optimizers.Muon,
+        keras.optimizers.Adam,
+        keras.optimizers.AdamW,
+    ),
     given=("learning_rate",),
 )
 register(

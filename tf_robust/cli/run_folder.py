@@ -14,7 +14,14 @@ from tf_robust.errors import InputError
 
 RECORD = "run.json"
 
-_OUTPUTS = ("config.gin", "checkpoints", "model.keras", "saved_model", "results.json", "report.html", "samples")
+_OUTPUTS = (
+    "config.gin",
+    "checkpoints",
+    "model.keras",
+    "saved_model",
+    "results.json",
+    "report.html",
+)
 
 
 @contextlib.contextmanager
@@ -39,11 +46,15 @@ def claim(
         if (folder / RECORD).exists():
             _check_same(folder, command, identity, config, free)
         elif chief and (taken := [name for name in _OUTPUTS if (folder / name).exists()]):
-            raise InputError(f"{folder} already holds {taken[0]}, from no run of this kind. Choose a new --workdir.")
+            raise InputError(
+                f"{folder} already holds {taken[0]}, from no run of this kind. Choose a new --workdir."
+            )
         if chief:
             for draft in folder.rglob(".*.draft*"):  # Left by a process that was killed.
                 shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
-            files.write_json(folder / RECORD, {"command": command, "identity": identity, **(notes or {})})
+            files.write_json(
+                folder / RECORD, {"command": command, "identity": identity, **(notes or {})}
+            )
             if config is not None:
                 files.write_text(folder / "config.gin", config)
         yield
@@ -62,13 +73,20 @@ def _check_same(
         raise InputError(f"{folder} holds a run of `{stored['command']}`. Choose a new --workdir.")
     changes = []
     if config is not None and (folder / "config.gin").exists():
-        old, new = bindings.read((folder / "config.gin").read_text("utf-8-sig")), bindings.read(config)
+        old, new = (
+            bindings.read((folder / "config.gin").read_text("utf-8-sig")),
+            bindings.read(config),
+        )
         changes += [
             f"{key} was {old[key]}, and is now {new[key]}"
             for key in old
             if old[key] != new.get(key, old[key]) and f"{key.name}.{key.parameter}" not in free
         ]
-    changes += [f"the {name} changed" for name, was in stored["identity"].items() if identity.get(name) != was]
+    changes += [
+        f"the {name} changed"
+        for name, was in stored["identity"].items()
+        if identity.get(name) != was
+    ]
     if changes:
         raise InputError(
             f"{folder} holds a different run: {'; '.join(changes[:5])}. Choose a new --workdir, "
@@ -85,7 +103,9 @@ def _locked(folder: Path) -> Iterator[None]:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise InputError(f"Another process is working in {folder}. Wait for it, or choose a new --workdir.") from None
+            raise InputError(
+                f"Another process is working in {folder}. Wait for it, or choose a new --workdir."
+            ) from None
         yield
     finally:
         os.close(descriptor)

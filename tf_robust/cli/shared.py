@@ -28,7 +28,7 @@ def absolute(source: Any) -> Any:
 
 
 def data_flags(options: SimpleNamespace) -> dict[str, Any]:
-    """The bindings for the flags that `train` and `generate` share."""
+    """The bindings for the flags that name the data and the training's length."""
     sources = absolute(options.data)
     return {
         "Experiment.data": sources[0] if sources and len(sources) == 1 else sources,

@@ -44,10 +44,13 @@ class Training:
         seed: int,
         proxies: Sequence[Pool] = (),
         pretrained: bool = False,
+        projector: keras.Model | None = None,
     ) -> None:
         self.name, self.stage, self.history = name, stage, list[dict[str, float]]()
         self._model, self._workdir = model, workdir
-        self.pool = data.load(stage.data, splits.train.image_shape).train if stage.data else splits.train
+        self.pool = (
+            data.load(stage.data, splits.train.image_shape).train if stage.data else splits.train
+        )
         self.pool = self.pool.first(stage.examples)
         self._validation = splits.validation
         self._source = self._mixed(proxies)
@@ -56,22 +59,32 @@ class Training:
         rate = stage.learning_rate * (stage.finetune_factor if pretrained else 1)
         with self._only_its_layers():
             self.trainer = self._new_trainer(seed)
+            if projector is not None and hasattr(self.trainer, "projector"):
+                self.trainer.projector = projector
             self.trainer.compile(self._new_optimizer(rate))
             self.trainer.prepare(feed, stage.epochs)
-        validates = self.trainer.needs_labels and self._validation is not None
+        validates = self.trainer.classifies and self._validation is not None
         if stage.select == "robust" and not isinstance(self.trainer, AdversarialTrainer):
-            raise InputError("Stage.select = 'robust' needs an adversarial trainer. Use 'clean' or 'last'.")
+            raise InputError(
+                "Stage.select = 'robust' needs an adversarial trainer. Use 'clean' or 'last'."
+            )
         if stage.select != "last" and not validates:
-            raise InputError("This stage has no labelled validation, so Stage.select must be 'last'.")
+            raise InputError(
+                "This stage has no labelled validation, so Stage.select must be 'last'."
+            )
         self._validation = self._validation if validates else None
 
     def run(self) -> None:
         stage, trainer = self.stage, self.trainer
         extras = {"best": KeepBest(_MONITORS[stage.select])} if stage.select in _MONITORS else {}
-        checkpoints = Checkpoints(self._workdir / "checkpoints" / self.name, extras, stage.checkpoint_minutes)
+        checkpoints = Checkpoints(
+            self._workdir / "checkpoints" / self.name, extras, stage.checkpoint_minutes
+        )
         with self._only_its_layers(), console.progress(self.name.capitalize()) as tell:
             if step := checkpoints.restore(trainer):
-                _log.info("Resuming %r from step %d of %d.", self.name, step, self._steps * stage.epochs)
+                _log.info(
+                    "Resuming %r from step %d of %d.", self.name, step, self._steps * stage.epochs
+                )
             epoch, step = divmod(step, self._steps)
             try:
                 trainer.fit(
@@ -84,7 +97,11 @@ class Training:
                     class_weight=self._class_weights(),
                     validation_data=self._validation,
                     validation_freq=[*range(stage.epochs, 0, -stage.validate_every)],
-                    callbacks=[*extras.values(), Monitor(tell, self._workdir / "tensorboard" / self.name), checkpoints],
+                    callbacks=[
+                        *extras.values(),
+                        Monitor(tell, self._workdir / "tensorboard" / self.name),
+                        checkpoints,
+                    ],
                     verbose=0,
                 )
             finally:
@@ -112,23 +129,22 @@ class Training:
 
     def _new_optimizer(self, rate: Any) -> keras.Optimizer:
         if self.stage.schedule is not None:
-            rate = schedules.LearningRate(rate, self.stage.schedule, self._steps * self.stage.epochs)
+            rate = schedules.LearningRate(
+                rate, self.stage.schedule, self._steps * self.stage.epochs
+            )
         assert self.stage.optimizer is not None
         return self.stage.optimizer(learning_rate=rate)
 
     def _mixed(self, proxies: Sequence[Pool]) -> Pool | data.Stream:
         share = self.stage.real_share
         if not proxies and share not in (None, 1):
-            raise InputError("This config trains on generated images too. Add --proxy, such as the samples of `tf-robust generate`.")
+            raise InputError("This config trains on generated images too. Name them with --proxy.")
         if not proxies or share == 1:
             return self.pool
-        if (count := self.stage.proxy_examples) is not None:
-            # A published set may be stored in class order, so its first images are no sample.
-            proxies = [p.select(np.sort(np.random.RandomState(0).permutation(len(p))[:count])) for p in proxies]
         return data.mix(self.pool, list(proxies), _PAPERS_REAL_SHARE if share is None else share)
 
     def _class_weights(self) -> dict[int, float] | None:
-        if not (self.stage.balance_classes and self.trainer.needs_labels):
+        if not (self.stage.balance_classes and self.trainer.classifies):
             return None
         present, counts = np.unique(self.pool.require_labels(), return_counts=True)
         return dict(zip(present.tolist(), (counts.mean() / counts).tolist(), strict=True))

@@ -4,7 +4,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from tf_robust.errors import InputError
 
@@ -51,7 +51,7 @@ def _opened(path: Path) -> Image.Image:
             image = Image.open(path, formats=_FORMATS)
     except Image.DecompressionBombError:
         raise InputError(too_large) from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError(f"{path}: it is not a {', '.join(_FORMATS)} image") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or error}") from error

@@ -42,7 +42,11 @@ def read_files(paths: Sequence[Path], shape: Sequence[int]) -> Iterator[np.ndarr
 
     def read(path: Path) -> np.ndarray:
         pixels = decode.decode(path)
-        return pixels if pixels.shape == tuple(shape) else convert.fit_to(tf.constant(pixels), shape).numpy()
+        return (
+            pixels
+            if pixels.shape == tuple(shape)
+            else convert.fit_to(tf.constant(pixels), shape).numpy()
+        )
 
     return _all_or_error(read, paths)
 

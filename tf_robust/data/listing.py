@@ -105,7 +105,7 @@ def _classes(folder: Path) -> Listing:
             _log.warning("The class folder %s has no images.", subfolder)
         paths += found
         # macOS stores accents apart from their letters, and other systems do not.
-        names += [unicodedata.normalize("NFC", _readable(subfolder.name))] * len(found)
+        names += [unicodedata.normalize("NFC", readable(subfolder.name))] * len(found)
     if not paths:
         raise InputError(f"There are no images in {folder}.")
     return Listing(paths, names)
@@ -137,5 +137,6 @@ def _is_note(path: Path) -> bool:
     return path.suffix.lower() in _NOTES or path.name.lower() in _NOTE_NAMES
 
 
-def _readable(name: str) -> str:
+def readable(name: str) -> str:
+    """`name` with a placeholder for any byte that is not UTF-8, so that it can be printed."""
     return os.fsencode(name).decode(errors="replace")

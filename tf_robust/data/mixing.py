@@ -33,7 +33,8 @@ def mix(
         raise InputError(f"real_share must lie between 0 and 1, not {real_share}.")
     real = _open(real)
     proxies = [
-        as_proxy(source, real) for source in (generated if isinstance(generated, list) else [generated])
+        as_proxy(source, real)
+        for source in (generated if isinstance(generated, list) else [generated])
     ]
     weights = np.array([1.0] * len(proxies) if proxy_weights is None else proxy_weights, float)
     if not proxies or weights.shape != (len(proxies),) or not (weights > 0).all():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tf_robust import files
-from tf_robust.data import arrays, folders, named, shards
+from tf_robust.data import arrays, folders, named
 from tf_robust.data.convert import conform
 from tf_robust.data.pool import Pool, join
 from tf_robust.data.splits import Splits
@@ -53,12 +53,19 @@ def _read_file(path: Path) -> Splits:
     return Splits(_READERS[suffix](path))
 
 
+def holds_image_files(path: Path) -> bool:
+    """Whether `path` is a folder of pictures, as opposed to one of arrays, or no folder."""
+    return path.is_dir() and not _npz_parts(path)
+
+
+def _npz_parts(folder: Path) -> list[Path]:
+    return [part for part in folder.glob("*.npz") if not part.name.startswith(".")]
+
+
 def _read_folder(path: Path, shape: Sequence[int] | None) -> Splits:
-    if (path / shards.MANIFEST).exists():
-        return Splits(shards.read(path))
-    parts = [part for part in path.glob("*.npz") if not part.name.startswith(".")]
-    if not parts:
+    if holds_image_files(path):
         return folders.read_folder(path, shape)
+    parts = _npz_parts(path)
     if any(word in part.stem.lower() for part in parts for word in ("test", "val")):
         raise InputError(
             f"The .npz files in {path} would be pooled as parts of one set, but their names "

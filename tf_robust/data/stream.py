@@ -67,7 +67,9 @@ class Stream:
                 f"A batch of {batch_size} cannot hold the shares {self.shares.tolist()} on each of "
                 f"{replicas} replicas. Use a larger batch that the replicas divide."
             )
-        return np.tile(np.repeat(np.arange(len(counts), dtype=np.int32), counts.astype(int)), replicas)
+        return np.tile(
+            np.repeat(np.arange(len(counts), dtype=np.int32), counts.astype(int)), replicas
+        )
 
     def _batch(self, step: int, sources: np.ndarray, seed: int | None) -> Arrays:
         images = np.empty((len(sources), *self.pools[0].image_shape), self.dtype)
@@ -132,4 +134,8 @@ def _as_dataset(
     options.autotune.enabled = False
     # Every worker makes the same batch and keeps its own slice of it.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
-    return dataset.apply(tf.data.experimental.assert_cardinality(count)).prefetch(4).with_options(options)
+    return (
+        dataset.apply(tf.data.experimental.assert_cardinality(count))
+        .prefetch(4)
+        .with_options(options)
+    )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tf_robust import parallel
 from tf_robust.data import storage
 from tf_robust.data.pool import Pool
 from tf_robust.errors import InputError
@@ -56,13 +57,18 @@ class Campaign:
     folder: Path | None
     escalated: set[Threat] = dataclasses.field(default_factory=set)
 
-    def run(self, threats: Sequence[Threat], tell: Progress) -> tuple[list[ThreatResult], np.ndarray]:
+    def run(
+        self, threats: Sequence[Threat], tell: Progress
+    ) -> tuple[list[ThreatResult], np.ndarray]:
         """The results for `threats` of one norm, and the first images' distances."""
         threats = sorted(threats, key=lambda threat: threat.epsilon)
         arsenal = Arsenal(self.classifier, threats[0])
         crafters = {
             (name, threat): transfer.pgd20(loss, threat)
-            for name, loss in {**self.sources, "": transfer.cross_entropy_of(self.classifier)}.items()
+            for name, loss in {
+                **self.sources,
+                "": transfer.cross_entropy_of(self.classifier),
+            }.items()
             for threat in threats
         }
         identity = self._identity(threats) if self.folder else None
@@ -70,7 +76,9 @@ class Campaign:
         found = []
         for rows in self.pool.chunks(storage.rows_per_chunk(self.pool.image_shape, _BLOCK_PIXELS)):
             labels, logits = self.pool.require_labels()[rows], self.logits[rows]
-            ledger = Ledger(self.classifier, threats, self.pool.floats(rows), labels, logits.argmax(1))
+            ledger = Ledger(
+                self.classifier, threats, self.pool.floats(rows), labels, logits.argmax(1)
+            )
             driver = Driver(ledger, arsenal, logits, int(rows[0]), self.seed)
             journal = Journal(self.folder, (identity, int(rows[0])), driver)
             for threat, (name, share, work) in self._stages(driver, crafters):
@@ -85,24 +93,25 @@ class Campaign:
             found.append(ledger.distance)
         return [_merged(parts[t]) for t in threats], np.concatenate(found)[: self.distance_count]
 
-    def _stages(self, driver: Driver, crafters: dict[tuple[str, Threat], Callable[..., np.ndarray]]) -> Iterator[tuple[Threat, suites.Stage]]:
-        ledger = driver.ledger
-        for threat in ledger.threats:
+    def _stages(
+        self, driver: Driver, crafters: dict[tuple[str, Threat], parallel.Compiled]
+    ) -> Iterator[tuple[Threat, suites.Stage]]:
+        for threat in driver.ledger.threats:
             if self.blind:
                 driver.notes[f"{suites.ESCALATED} {threat}"] = 1
             if self.suite == "pgd":
-                work = functools.partial(driver.craft, "PGD-20", crafters["", threat])
-                yield threat, suites.Stage("PGD-20", 0, lambda w=work, t=threat: w(ledger.survivors(t)))
+                pgd = functools.partial(_pgd, driver, threat, crafters["", threat])
+                yield threat, suites.Stage("PGD-20", 0, pgd)
             else:
                 suite = suites.standard if self.suite == "standard" else suites.fast
                 yield from zip(itertools.repeat(threat), suite(driver, threat))
             for name in self.sources:
                 work = functools.partial(_transfer, driver, name, threat, crafters[name, threat])
                 yield threat, suites.Stage(f"transfer from {name}", 1, work)
-        rows = np.arange(min(self.distance_count - driver.offset, len(ledger.labels)))
+        rows = np.arange(min(self.distance_count - driver.offset, len(driver.logits)))
         if len(rows):
             work = functools.partial(distances.shrink, driver, rows)
-            yield ledger.threats[-1], suites.Stage(distances.NAME, 1, work)
+            yield driver.ledger.threats[-1], suites.Stage(distances.NAME, 1, work)
 
     def _block_result(self, driver: Driver, threat: Threat, broken_by: np.ndarray) -> ThreatResult:
         ledger = driver.ledger
@@ -110,14 +119,24 @@ class Campaign:
             self.escalated.add(threat)
         broken = np.flatnonzero((broken_by != "") & (ledger.distance > 0))
         gallery = [
-            Example(driver.offset + row, ledger.images[row].copy(), ledger.adversarial[row].copy(), int(ledger.prediction[row]), ledger.distance[row])
+            Example(
+                driver.offset + row,
+                ledger.images[row].copy(),
+                ledger.adversarial[row].copy(),
+                int(ledger.prediction[row]),
+                ledger.distance[row],
+            )
             for row in broken[:_GALLERY].tolist()
         ]
         adversarial = None
         if self.keep_adversarial:
-            adversarial = np.where((broken_by != "")[:, None, None, None], ledger.adversarial, ledger.images)
+            adversarial = np.where(
+                (broken_by != "")[:, None, None, None], ledger.adversarial, ledger.images
+            )
         transfers = {name: driver.notes[f"{_TRANSFERRED} {threat} {name}"] for name in self.sources}
-        return ThreatResult(threat, self.suite, self._attack_name(), broken_by, transfers, gallery, adversarial)
+        return ThreatResult(
+            threat, self.suite, self._attack_name(), broken_by, transfers, gallery, adversarial
+        )
 
     def _attack_name(self) -> str:
         autoattack = "AutoAttack, randomised" if self.classifier.stochastic else "AutoAttack"
@@ -126,6 +145,10 @@ class Campaign:
     def _identity(self, threats: Sequence[Threat]) -> tuple[object, ...]:
         settings = (self.suite, self.seed, sorted(self.sources), self.distance_count)
         return self.classifier.digest(), self.pool.digest(), threats, settings
+
+
+def _pgd(driver: Driver, threat: Threat, make: Callable[..., np.ndarray]) -> None:
+    driver.craft("PGD-20", make, driver.ledger.survivors(threat))
 
 
 def _transfer(driver: Driver, source: str, threat: Threat, make: Callable[..., np.ndarray]) -> None:

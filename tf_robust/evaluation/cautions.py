@@ -18,7 +18,11 @@ def about_data(results: Results, pixels: str) -> Iterator[str]:
     chance = max(1 / len(results.classes), commonest if commonest < 1 else 0)
     one_answer = len(set(results.predictions)) == 1 < len(set(results.labels))
     # Would guessing do this well at least one time in a hundred?
-    if one_answer or hits == 0 or scipy.special.bdtrc(hits - 1, count, chance) > 0.01 and hits < count:
+    if (
+        one_answer
+        or hits == 0
+        or (scipy.special.bdtrc(hits - 1, count, chance) > 0.01 and hits < count)
+    ):
         yield (
             f"Clean accuracy of {hits / count:.1%} is no better than guessing, so the robust "
             "figures mean little. The model is untrained, or does not match the data: check the "

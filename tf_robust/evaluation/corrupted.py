@@ -48,7 +48,9 @@ def open_sets(
     corrupt = _library()
     make = functools.partial(_regenerate, corrupt, pool, seed)
     return [
-        Corruption(REGENERATED, kind, [functools.partial(make, kind, s + 1) for s in range(_SEVERITIES)])
+        Corruption(
+            REGENERATED, kind, [functools.partial(make, kind, s + 1) for s in range(_SEVERITIES)]
+        )
         for kind in TYPES
     ]
 
@@ -99,7 +101,9 @@ def _library() -> Callable[..., np.ndarray]:
     return corrupt  # type: ignore[no-any-return]
 
 
-def _regenerate(corrupt: Callable[..., np.ndarray], pool: Pool, seed: int, kind: str, severity: int) -> Pool:
+def _regenerate(
+    corrupt: Callable[..., np.ndarray], pool: Pool, seed: int, kind: str, severity: int
+) -> Pool:
     height, width, _ = pool.image_shape
     large = conform(pool, (max(height, _LEAST_SIDE), max(width, _LEAST_SIDE), 3))
     # The library draws from NumPy's global generator, but for two types that take a seed.

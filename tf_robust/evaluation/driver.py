@@ -49,7 +49,6 @@ class Driver:
         self.ledger, self.arsenal, self.logits = ledger, arsenal, logits
         self.offset, self.seed = offset, seed
         self.notes: dict[str, float] = {}
-        self.batch_size = parallel.batch_size(ledger.images.shape[1:])
 
     @functools.cached_property
     def rivals(self) -> np.ndarray:
@@ -109,13 +108,17 @@ class Driver:
         wrong = np.zeros(len(rows), bool)
         for part in self.batches(len(rows)):
             batch = (self.ledger.images[rows[part]], self.ledger.labels[rows[part]])
-            seed = np.int32([self.seed, self.offset + rows[part[0]]])
+            seed = np.array([self.seed, self.offset + rows[part[0]]], np.int32)
             wrong[part] = self.ledger.submit(rows[part], make(batch, seed), name)
         return wrong
 
     def batches(self, count: int) -> list[np.ndarray]:
         """`count` positions in batches of nearly equal size."""
-        return np.array_split(np.arange(count), -(-count // self.batch_size)) if count else []
+        return (
+            np.array_split(np.arange(count), -(-count // self.ledger.classifier.batch_size))
+            if count
+            else []
+        )
 
 
 def gradient_probe(classifier: Classifier) -> parallel.Compiled:

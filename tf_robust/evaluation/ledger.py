@@ -34,14 +34,21 @@ class Ledger:
         labels: np.ndarray,
         predictions: np.ndarray,
     ) -> None:
-        self.classifier, self.threats, self.images, self.labels = classifier, threats, images, labels
+        self.classifier, self.threats, self.images, self.labels = (
+            classifier,
+            threats,
+            images,
+            labels,
+        )
         self.distance = np.where(predictions == labels, np.inf, 0.0)
         self.adversarial = images.copy()
         self.prediction = predictions.copy()
         self.broken_by = np.full((len(threats), len(labels)), "", "U64")
         self.broken_by[:, predictions != labels] = MISCLASSIFIED
 
-    def within(self, radius: float | np.ndarray, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+    def within(
+        self, radius: float | np.ndarray, rows: np.ndarray | slice = slice(None)
+    ) -> np.ndarray:
         """Which of `rows` are broken at `radius`, allowing for float32's rounding of each pixel."""
         rounding = 2.0**-23 * math.prod(self.images.shape[1:]) ** (1 / self.threats[0].order)
         return np.asarray(self.distance[rows] <= radius * (1 + 1e-5) + rounding)

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from tf_robust import data, files, parallel
+from tf_robust import data, files
 from tf_robust.data.pool import Pool
 from tf_robust.errors import InputError
 from tf_robust.evaluation import cautions, corrupted, transfer
 from tf_robust.evaluation.campaign import Campaign, Progress, check_suite
 from tf_robust.evaluation.driver import gradient_probe
-from tf_robust.evaluation.results import Results
+from tf_robust.evaluation.results import Results, ThreatResult
 from tf_robust.evaluation.subject import Classifier, Subject
 from tf_robust.threats import Threat
 
@@ -51,14 +51,16 @@ def evaluate(
         pixels: What the model expects: "0-1", "0-255", "signed", "imagenet" or "caffe".
         limit: Use only the first so many images of each dataset.
         shifts: Other labelled datasets by name, each given as `images` is or as a pair of arrays.
-        corruptions: True corrupts the images in 15 ways. A folder is read as CIFAR-10-C is laid out.
+        corruptions: True corrupts the images in 15 ways. A folder is read as CIFAR-10-C.
         sources: Models to craft black-box examples on.
-        distances: Search for the smallest adversarial distance of all images, or of the first so many.
+        distances: Find the smallest adversarial distance of all images, or the first so many.
         keep_adversarial: Return the adversarial examples too.
-        progress_folder: Where to keep progress, so that the same call resumes after an interruption.
+        progress_folder: Where to keep progress, so that the same call resumes if interrupted.
     """
     if isinstance(labels, Threat):
-        raise InputError("Name the threat when the images carry their labels: threats=Linf(8 / 255).")
+        raise InputError(
+            "Name the threat when the images carry their labels: threats=Linf(8 / 255)."
+        )
     threats = list(dict.fromkeys([threats] if isinstance(threats, Threat) else threats))
     check_suite(suite)
     subject = Subject.of(model, pixels)
@@ -66,7 +68,9 @@ def evaluate(
     classifier = subject.classifier(pool.image_shape)
     pool = pool.aligned(classifier.class_count, subject.classes)
     shifted = {
-        name: _open(source, None, pool.image_shape, limit).aligned(classifier.class_count, pool.classes)
+        name: _open(source, None, pool.image_shape, limit).aligned(
+            classifier.class_count, pool.classes
+        )
         for name, source in (shifts or {}).items()
     }
     for threat in threats:
@@ -92,7 +96,7 @@ def evaluate(
     if not threats:
         return results
 
-    probed = pool.first(min(_PROBED_IMAGES, parallel.batch_size(pool.image_shape)))
+    probed = pool.first(min(_PROBED_IMAGES, classifier.batch_size))
     sizes = gradient_probe(classifier)((probed.floats(), probed.labels))
     results.warnings.extend(cautions.about_model(classifier, suite, sizes))
     campaign = Campaign(
@@ -113,7 +117,8 @@ def evaluate(
 def _attacked(
     results: Results, campaign: Campaign, threats: list[Threat], on_progress: Progress
 ) -> Results:
-    norms, outcomes = list(dict.fromkeys(threat.norm for threat in threats)), {}
+    norms = list(dict.fromkeys(threat.norm for threat in threats))
+    outcomes: dict[Threat, ThreatResult] = {}
     for done, norm in enumerate(norms):
 
         def tell(doing: str, share: float, done: int = done) -> None:
@@ -124,7 +129,9 @@ def _attacked(
         if len(nearest):
             results.distances[norm] = nearest
     for threat in threats:
-        results.warnings.extend(cautions.about_attacks(outcomes[threat], threat in campaign.escalated))
+        results.warnings.extend(
+            cautions.about_attacks(outcomes[threat], threat in campaign.escalated)
+        )
     return dataclasses.replace(results, threats=[outcomes[threat] for threat in threats])
 
 
@@ -138,10 +145,13 @@ def _open(source: Any, labels: Any, shape: tuple[int, ...] | None, limit: int | 
 
 
 def _logits(classifier: Classifier, pool: Pool) -> np.ndarray:
-    size = parallel.batch_size(pool.image_shape)
-    logits = np.concatenate([classifier.logits(pool.floats(rows)) for rows in pool.chunks(size)])
+    logits = np.concatenate(
+        [classifier.logits(pool.floats(rows)) for rows in pool.chunks(classifier.batch_size)]
+    )
     if np.isnan(logits).any():
-        raise InputError(f"The model returns NaN for image {np.isnan(logits).any(1).argmax()} of {pool.name}.")
+        raise InputError(
+            f"The model returns NaN for image {np.isnan(logits).any(1).argmax()} of {pool.name}."
+        )
     return logits
 
 

@@ -114,7 +114,8 @@ class Results:
         measured += [(str(t.threat), t.attack, t.robust) for t in self.threats]
         measured += [(name, "shifted data", hits) for name, hits in self.shifts.items()]
         rows: list[Any] = [
-            (name, how, float(hits.mean()), interval(hits), len(hits)) for name, how, hits in measured
+            (name, how, float(hits.mean()), interval(hits), len(hits))
+            for name, how, hits in measured
         ]
         for result in self.threats:
             for source, accuracy in result.transfers.items():
@@ -131,7 +132,9 @@ class Results:
             table.add_column(heading, justify="right", no_wrap=True)
         for name, how, accuracy, bounds, count in self.summary():
             spread = f"{bounds[0]:.1%} to {bounds[1]:.1%}" if bounds else ""
-            table.add_row(Text(name), Text(how), f"{accuracy:.1%}", spread, f"{count:,}" if count else "")
+            table.add_row(
+                Text(name), Text(how), f"{accuracy:.1%}", spread, f"{count:,}" if count else ""
+            )
         return table
 
     def __str__(self) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
-from tf_robust import models
+from tf_robust import augment, models, parallel  # noqa: F401 - registers the smoothing layer with Keras
 from tf_robust.errors import InputError
 from tf_robust.network import LogitsFn, Network, logits, stored
 
@@ -78,6 +78,8 @@ class Classifier:
         passes = np.stack([self.logits(logits.probe_images(image_shape)) for _ in range(5)])
         self.class_count: int = passes.shape[-1]
         self.stochastic = bool(np.ptp(passes, axis=0).max() > 1e-4 * np.abs(passes).max())
+        # A stochastic model often runs many copies of each image.
+        self.batch_size = max(parallel.batch_size(image_shape) // (16 if self.stochastic else 1), 2)
 
     def logits(self, images: Any) -> np.ndarray:
         """The model's own answer, in true float32."""

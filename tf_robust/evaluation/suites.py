@@ -16,6 +16,8 @@ ESCALATED = "escalated"
 """The note that `fast` leaves when it has found signs of masked gradients."""
 
 _TARGETS = 9
+_NEAR = 0.6
+_CROSS_CHECKED = 32
 
 
 class Stage(NamedTuple):
@@ -47,7 +49,10 @@ def standard(driver: Driver, threat: Threat) -> Iterator[Stage]:
         runs += [("APGD-DLR", arsenal.apgd, 100, DLR, 0)]
     else:
         runs += [("APGD-CE", arsenal.apgd, 100, CROSS_ENTROPY, n) for n in range(1, 5) if sparse]
-        runs += [("APGD-T", arsenal.apgd, 100, n, n) for n in range(min(targets, 5) if sparse else targets)]
+        runs += [
+            ("APGD-T", arsenal.apgd, 100, n, n)
+            for n in range(min(targets, 5) if sparse else targets)
+        ]
         runs += [("FAB-T", arsenal.fab, 100, n, n) for n in range(targets)]
         runs += [(SQUARE, arsenal.square, 5000, CROSS_ENTROPY, 0)]
     costs = np.cumsum([0, *(10 if run[0] == SQUARE else 1 for run in runs)])
@@ -66,41 +71,39 @@ def fast(driver: Driver, threat: Threat) -> Iterator[Stage]:
 
 
 def _screen(driver: Driver, threat: Threat) -> None:
-    ledger, apgd = driver.ledger, driver.arsenal.short_apgd
+    ledger, arsenal = driver.ledger, driver.arsenal
     short = 30 if isinstance(threat, L1) else 12
-
-    def attack(
-        name: str, iterations: int, rows: np.ndarray, targets: int | np.ndarray, restart: int = 0
-    ) -> np.ndarray:
-        return driver.run(name, apgd, iterations, rows, threat.epsilon, targets, restart)
-
     lead = driver.logits[np.arange(len(ledger.labels)), ledger.labels, None] - driver.logits
     gap = np.take_along_axis(lead, driver.rivals[:, :1], 1)[:, 0] + 1e-12
-    best = np.full(len(gap), -np.inf)
-    rows = ledger.survivors(threat)
-    best[rows] = attack("short APGD-CE", short, rows, CROSS_ENTROPY)
+    # For each image and rival, and in a last column for any rival: the share of the clean margin
+    # that no attack has yet taken. It says how near they came, whatever the logits' scale.
+    aims = np.column_stack([driver.rivals[:, :_TARGETS], np.full(len(gap), CROSS_ENTROPY)])
+    left = np.full(aims.shape, np.inf)
+
+    def attack(name: str, iterations: int, chosen: np.ndarray) -> None:
+        rows, columns = np.nonzero(chosen & ~ledger.within(threat.epsilon)[:, None])
+        margins = driver.run(
+            name, arsenal.short_apgd, iterations, rows, threat.epsilon, aims[rows, columns]
+        )
+        left[rows, columns] = np.minimum(left[rows, columns], -margins / gap[rows])
+        left[ledger.within(threat.epsilon)] = np.inf
+
+    targeted, likeliest = aims >= 0, np.arange(aims.shape[1]) < 3
+    attack("short APGD-CE", short, ~targeted)
+    attack("short APGD-T", short, targeted & likeliest)
+    attack("short APGD-T", short, targeted & ~likeliest & (left.min(1, keepdims=True) < _NEAR))
+    standing = len(ledger.survivors(threat))
+    attack(
+        "long APGD", 100, left <= np.sort(left, None)[min(max(standing // 2, 16), left.size - 1)]
+    )
+    late = standing - len(ledger.survivors(threat))
 
     rows = ledger.survivors(threat)
-    targets = driver.rivals[rows, :_TARGETS].T
-    rows, targets = np.tile(rows, len(targets)), targets.ravel()
-    margins = attack("short APGD-T", short, rows, targets)
-    np.maximum.at(best, rows, margins)
-
-    # What is left of the clean margin says how near an attack came, whatever the logits' scale.
-    standing = ~ledger.within(threat.epsilon, rows)
-    rows, targets, left = rows[standing], targets[standing], (-margins / gap[rows])[standing]
-    before = len(ledger.survivors(threat))
-    chosen = np.argsort(left, kind="stable")[: max(before // 2, 32)]
-    np.maximum.at(best, rows[chosen], attack("long APGD-T", 100, rows[chosen], targets[chosen]))
-    rows = ledger.survivors(threat)
-    late = before - len(rows)
-
-    rows = rows[np.argsort(-best[rows] / gap[rows], kind="stable")[:32]]
-    if ledger.classifier.stochastic:
-        blind = np.full(len(rows), -np.inf)
-    else:
-        blind = driver.run(SQUARE, driver.arsenal.short_square, 300, rows, threat.epsilon)
-    import os
-    if os.environ.get("DBG"): print("late",late,before,"ratio",np.sort((blind+gap[rows])/(best[rows]+gap[rows])).round(2)[[0,len(rows)//2,-3,-2,-1]])
-    if (blind >= best[rows]).any():
+    rows = rows[np.argsort(left[rows].min(1), kind="stable")[:_CROSS_CHECKED]]
+    outdone = False
+    if not ledger.classifier.stochastic:
+        margins = driver.run(SQUARE, arsenal.short_square, 200, rows, threat.epsilon)
+        outdone = bool((-margins / gap[rows] <= left[rows].min(1)).any())
+    # Where gradients are sound, guessing never matches them, and more steps add next to nothing.
+    if outdone or late > max(2, standing / 200):
         driver.notes[f"{ESCALATED} {threat}"] = 1

@@ -4,12 +4,15 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import tensorflow as tf
 
-from tf_robust import losses, parallel
+from tf_robust import contrastive, losses, parallel
+from tf_robust.attacks.instance import instance_loss
 from tf_robust.attacks.pgd import PGD, LossFn
 from tf_robust.errors import InputError
 from tf_robust.evaluation.subject import Classifier, Subject
+from tf_robust.network import Network
 from tf_robust.rng import Rng
 from tf_robust.threats import Threat
 
@@ -45,6 +48,22 @@ class Source:
             return cross_entropy_of(classifier)
 
         return cls(subject.name, prepare)
+
+    @classmethod
+    def instance_wise(cls, embedder: keras.Model, name: str = "instance-wise") -> "Source":
+        """RoCL's attack on an encoder with its projector. An image is its own second view."""
+
+        def prepare(target: Classifier) -> LossMaker:
+            network = Network(embedder, target.image_shape, head=False)
+
+            def make(images: tf.Tensor, labels: tf.Tensor, rng: Rng) -> LossFn:
+                embed = network.frozen()
+                clean = contrastive.Embedded(*[contrastive.unit(embed(images))] * 2)
+                return instance_loss(embed, contrastive.Contrastive(), clean, clean)
+
+            return make
+
+        return cls(name, prepare)
 
 
 def cross_entropy_of(classifier: Classifier) -> LossMaker:

@@ -50,7 +50,7 @@ class Backward:
         # A custom gradient straight after max-pooling costs the pooling its own fast kernel.
         if not tf.is_symbolic_tensor(inputs) or inputs.op.type == "MaxPool":
             return False
-        return plain and down == across and narrow and inputs.shape[1:].is_fully_defined()
+        return bool(plain and down == across and narrow and inputs.shape[1:].is_fully_defined())
 
     def __call__(self, upstream: tf.Tensor) -> tf.Tensor:
         padded = tf.pad(upstream, self._padding) if np.any(self._padding) else upstream

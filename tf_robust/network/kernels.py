@@ -115,9 +115,9 @@ class Kernels:
         if layer.activation not in _ACTIVATIONS:
             return layer.activation(_widen(outputs))
         outputs = _widen(_ACTIVATIONS[layer.activation](outputs))
-        if layer.activation is keras.activations.linear and norm is None:
-            if tf.is_symbolic_tensor(outputs):
-                self._made_by[outputs.ref()] = functools.partial(self._linear, layer, inputs)
+        foldable = layer.activation is keras.activations.linear and norm is None
+        if foldable and tf.is_symbolic_tensor(outputs):
+            self._made_by[outputs.ref()] = functools.partial(self._linear, layer, inputs)
         return outputs
 
     def _batch_norm(
@@ -161,7 +161,10 @@ class Kernels:
 
         def affine() -> tuple[tf.Tensor, tf.Tensor]:
             deviation = tf.maximum(tf.sqrt(layer.variance), keras.backend.epsilon())
-            mean, scale = (tf.reshape(tf.broadcast_to(v, [1, *shape]), [-1]) for v in (layer.mean, 1 / deviation))
+            mean, scale = (
+                tf.reshape(tf.broadcast_to(v, [1, *shape]), [-1])
+                for v in (layer.mean, 1 / deviation)
+            )
             return scale, -mean * scale
 
         scale, shift = self._once((layer, tuple(shape)), affine)

@@ -60,7 +60,9 @@ class Network:
         for layer in self.layers:
             if layer.name == name:
                 return layer
-        raise InputError(f"The model has no layer {name!r}. Its last are {[x.name for x in self.layers[-5:]]}.")
+        raise InputError(
+            f"The model has no layer {name!r}. Its last are {[x.name for x in self.layers[-5:]]}."
+        )
 
     def plain(self, images: tf.Tensor) -> tf.Tensor:
         """Inference in float32 by the layers' own code: what is verified against, and served."""

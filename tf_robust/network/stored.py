@@ -63,7 +63,9 @@ def load(path: Path) -> Stored:
 
 def declared_shape(model: keras.Model) -> tuple[int, ...] | None:
     """The height, width and channels that `model` was built for, if all three are fixed."""
-    shape = getattr(model, "input_shape", None) or (model.get_build_config() or {}).get("input_shape")
+    shape = getattr(model, "input_shape", None) or (model.get_build_config() or {}).get(
+        "input_shape"
+    )
     if shape is None or len(shape) != 4 or not all(isinstance(size, int) for size in shape[1:]):
         return None
     return tuple(shape[1:])

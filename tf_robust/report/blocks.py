@@ -73,10 +73,16 @@ def write_page(
     cards: Sequence[Card] = (),
     warnings: Sequence[str] = (),
 ) -> None:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
     environment.filters["png"] = _png
-    template = environment.from_string((resources.files(__package__) / "page.html").read_text("utf-8"))
-    page = template.render(title=title, subtitle=subtitle, sections=sections, cards=cards, warnings=warnings)
+    template = environment.from_string(
+        (resources.files(__package__) / "page.html").read_text("utf-8")
+    )
+    page = template.render(
+        title=title, subtitle=subtitle, sections=sections, cards=cards, warnings=warnings
+    )
     files.write_text(path, page)
 
 

@@ -26,7 +26,9 @@ _STYLE = {
 }
 
 
-def chart(title: str, across: str, draw: Callable[[Axes], object], *, percent: bool = True) -> Chart:
+def chart(
+    title: str, across: str, draw: Callable[[Axes], object], *, percent: bool = True
+) -> Chart:
     """What `draw` puts on a pair of axes, with a legend if it labels anything."""
     with _styled():
         figure = Figure((4.9, 3.1), layout="constrained")

@@ -36,7 +36,11 @@ def write_report(
     arrays = {"examples": results.per_image()}
     for result in results.threats:
         if result.adversarial is not None:
-            content = {"image": result.adversarial, "label": results.labels, "broken": ~result.robust}
+            content = {
+                "image": result.adversarial,
+                "label": results.labels,
+                "broken": ~result.robust,
+            }
             arrays[f"adversarial_{slug(result.threat)}"] = content
     for name, content in arrays.items():
         with files.atomic(folder / f"{name}.npz") as draft:
@@ -51,7 +55,14 @@ def write_report(
         *(_training(name, history) for name, history in (histories or {}).items() if history),
     ]
     subtitle = f"{results.model}, on {len(results.labels):,} images of {results.data}"
-    write_page(folder / "report.html", "Robustness report", subtitle, sections, _cards(results), results.warnings)
+    write_page(
+        folder / "report.html",
+        "Robustness report",
+        subtitle,
+        sections,
+        _cards(results),
+        results.warnings,
+    )
     earlier = {"before": before.to_dict()} if before else {}
     files.write_json(folder / "results.json", results.to_dict() | earlier)
 
@@ -59,7 +70,9 @@ def write_report(
 def _cards(results: Results) -> list[Card]:
     def card(label: str, hits: np.ndarray, how: str) -> Card:
         low, high = interval(hits)
-        return Card(label, f"{hits.mean():.1%}", f"{low:.1%} to {high:.1%} · {len(hits):,} images{how}")
+        return Card(
+            label, f"{hits.mean():.1%}", f"{low:.1%} to {high:.1%} · {len(hits):,} images{how}"
+        )
 
     robust = [card(f"Robust at {t.threat}", t.robust, f" · {t.attack}") for t in results.threats]
     return [card("Clean accuracy", results.correct, ""), *robust]
@@ -67,7 +80,13 @@ def _cards(results: Results) -> list[Card]:
 
 def _summary(results: Results, before: Results | None) -> Section:
     rows: list[list[str | Share]] = [
-        [name, how, Share(accuracy), "{:.1%} to {:.1%}".format(*bounds) if bounds else "", f"{count:,}" if count else ""]
+        [
+            name,
+            how,
+            Share(accuracy),
+            "{:.1%} to {:.1%}".format(*bounds) if bounds else "",
+            f"{count:,}" if count else "",
+        ]
         for name, how, accuracy, bounds, count in results.summary()
     ]
     headings = ["Test", "Method", "Accuracy", "95% interval", "Images"]
@@ -115,12 +134,16 @@ def _draw_curve(distances: np.ndarray, threats: list[ThreatResult], axes: Axes) 
     bounds = np.array([interval(result.robust) for result in threats]).T
     values = np.array([result.robust_accuracy for result in threats])
     points = [result.threat.epsilon for result in threats]
-    axes.errorbar(points, values, np.abs(bounds - values), fmt="o", capsize=3, label=threats[0].attack)
+    axes.errorbar(
+        points, values, np.abs(bounds - values), fmt="o", capsize=3, label=threats[0].attack
+    )
     axes.set(xlim=(0, radii[-1]), ylim=(0, 1.02))
 
 
 def _by_class(results: Results) -> Section:
-    columns = [results.by_class(hits) for hits in (results.correct, *(t.robust for t in results.threats))]
+    columns = [
+        results.by_class(hits) for hits in (results.correct, *(t.robust for t in results.threats))
+    ]
     counts = np.bincount(results.labels, minlength=len(results.classes))
     rows: list[list[str | Share]] = [
         [name, f"{counts[index]:,}", *(Share(column[index] or 0.0) for column in columns)]
@@ -148,7 +171,10 @@ def _gallery(results: Results, result: ThreatResult) -> Section:
 
 def _corruptions(source: str, table: dict[str, list[float]]) -> Section:
     rows: list[list[str | Share]] = [
-        [kind.replace("_", " "), *(Share(value, heat=True) for value in (*values, float(np.mean(values))))]
+        [
+            kind.replace("_", " "),
+            *(Share(value, heat=True) for value in (*values, float(np.mean(values)))),
+        ]
         for kind, values in table.items()
     ]
     text = f"Accuracy on the files of {source}."
@@ -166,7 +192,9 @@ def _training(stage: str, history: History) -> Section:
         for key, label in names.items():
             points = [(epoch, logs[key]) for epoch, logs in enumerate(history, 1) if key in logs]
             if points:
-                axes.plot(*zip(*points, strict=True), "o-" if len(points) < 20 else "-", ms=3, label=label)
+                axes.plot(
+                    *zip(*points, strict=True), "o-" if len(points) < 20 else "-", ms=3, label=label
+                )
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
     losses = {"loss": "training", "val_loss": "validation"}

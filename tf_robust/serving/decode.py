@@ -35,10 +35,12 @@ def decode(contents: tf.Tensor) -> tf.Tensor:
         return _over_white(tf.pad(frame, [(0, 0), (0, 0), (0, opaque)], constant_values=255))
 
     def bmp() -> tf.Tensor:
-        with tf.control_dependencies([tf.Assert(has(b"BM"), ["Send JPEG, PNG, WebP or BMP files."])]):
-            # Eight bits or fewer mean a palette, which TensorFlow would read as grey levels.
-            with tf.control_dependencies([tf.Assert(header[28] >= 24, ["Send BMP files in RGB."])]):
-                return tf.io.decode_bmp(contents, 3)
+        # Fewer bits mean a palette, which TensorFlow would read as grey levels.
+        known = has(b"BM") & (header[28] >= 24)
+        with tf.control_dependencies(
+            [tf.Assert(known, ["Send JPEG, PNG, WebP or RGB BMP files."])]
+        ):
+            return tf.io.decode_bmp(contents, 3)
 
     kinds = [(has(b"\xff\xd8"), jpeg), (has(b"\x89PNG"), png), (has(b"WEBP", 8), webp)]
     image = tf.ensure_shape(tf.case(kinds, bmp), (None, None, 3))
@@ -62,7 +64,9 @@ def _orientation(contents: tf.Tensor) -> tf.Tensor:
     directory = _number(block, 4, 4, big_endian)
     index = tf.range(_MOST_TAGS, dtype=tf.int64)
     entries = directory + 2 + 12 * index
-    found = (index < _number(block, directory, 2, big_endian)) & (big_endian | (block[0] == ord("I")))
+    found = (index < _number(block, directory, 2, big_endian)) & (
+        big_endian | (block[0] == ord("I"))
+    )
     found &= _number(block, entries, 2, big_endian) == _ORIENTATION_TAG
     return tf.reduce_max(tf.where(found, _number(block, entries + 8, 2, big_endian), 1))
 

@@ -43,9 +43,13 @@ def export(
     """
     subject = Subject.of(model, pixels)
     if not isinstance(subject.model, keras.Model):
-        raise InputError(f"{subject.name} is a SavedModel already. Give a .keras file or a run folder.")
+        raise InputError(
+            f"{subject.name} is a SavedModel already. Give a .keras file or a run folder."
+        )
     if images is not None:
-        sample = data.conform(data.as_pool(images).first(_CHECKED_IMAGES), subject.image_shape).floats()
+        sample = data.conform(
+            data.as_pool(images).first(_CHECKED_IMAGES), subject.image_shape
+        ).floats()
     elif subject.image_shape is not None:
         sample = logits.probe_images(subject.image_shape).numpy()
     else:
@@ -67,14 +71,18 @@ def versions(folder: Path) -> list[int]:
     return [int(entry.name) for entry in folder.glob("*") if entry.name.isdecimal()]
 
 
-def _save(network: Network, shape: tuple[int, ...], classes: Sequence[str] | None, path: Path) -> None:
+def _save(
+    network: Network, shape: tuple[int, ...], classes: Sequence[str] | None, path: Path
+) -> None:
     names = list(map(str, range(network.outputs) if classes is None else classes))
     module = tf.Module()
     module.weights = [variable.value for variable in network.model.variables]
     if classes is not None:
         module.given_class_names = tf.Variable(names, trainable=False)
 
-    @tf.function(input_signature=[tf.TensorSpec((None, *shape), tf.float32, "images")], autograph=False)  # type: ignore[untyped-decorator]
+    @tf.function(
+        input_signature=[tf.TensorSpec((None, *shape), tf.float32, "images")], autograph=False
+    )  # type: ignore[untyped-decorator]
     def serve_float(images: tf.Tensor) -> dict[str, tf.Tensor]:
         scores = network.plain(images)
         return {
@@ -88,7 +96,9 @@ def _save(network: Network, shape: tuple[int, ...], classes: Sequence[str] | Non
 
     def serve_bytes(images: tf.Tensor) -> Any:
         pixels = tf.TensorSpec(shape, tf.uint8)
-        return serve_uint8(tf.map_fn(lambda f: fit_to(decode(f), shape), images, fn_output_signature=pixels))
+        return serve_uint8(
+            tf.map_fn(lambda f: fit_to(decode(f), shape), images, fn_output_signature=pixels)
+        )
 
     def signature(function: Any, *spec: Any) -> Any:
         return tf.function(function, [tf.TensorSpec(*spec, "images")], autograph=False)
@@ -113,8 +123,14 @@ def _check(network: Network, path: Path, clean: tf.Tensor) -> None:
     attacked = attack(lambda x: losses.log_odds_of_error(plain(x), labels), clean, Rng(0)).images
     served = tf.saved_model.load(str(path))
     rounded = tf.cast(tf.round(clean * 255), tf.uint8)
-    for name, images in (("serve_float", clean), ("serve_float", attacked), ("serving_default", rounded)):
-        gap = np.abs(served.signatures[name](images=images)["logits"] - plain(to_floats(images))).max()
+    for name, images in (
+        ("serve_float", clean),
+        ("serve_float", attacked),
+        ("serving_default", rounded),
+    ):
+        gap = np.abs(
+            served.signatures[name](images=images)["logits"] - plain(to_floats(images))
+        ).max()
         if not gap <= tolerance:
             raise InputError(
                 f"The exported model's logits differ from the original's by {gap:g}, so it was not "

@@ -35,7 +35,10 @@ def run(options: SimpleNamespace) -> None:
             "threat": [str(threat) for threat in chosen],
             **settings,
         }
-        sources = [*(options.source or ()), *map(past_run.instance_source, options.instance_source or ())]
+        sources = [
+            *(options.source or ()),
+            *map(past_run.instance_source, options.instance_source or ()),
+        ]
         with run_folder.claim(workdir, "evaluate", identity):
             with console.progress("Evaluate") as tell:
                 results = evaluation.evaluate(
@@ -51,7 +54,9 @@ def run(options: SimpleNamespace) -> None:
                     **settings,
                 )
             if parallel.is_chief():
-                report.write_report(results, workdir, histories=past_run.histories(Path(options.model)))
+                report.write_report(
+                    results, workdir, histories=past_run.histories(Path(options.model))
+                )
                 shared.conclude(results, workdir)
 
 
@@ -60,12 +65,22 @@ def _threats(norms: Sequence[str], radii: Sequence[str], model: Path) -> list[th
     if not radii:
         chosen = [threats.parse(*pair) for pair in known or [("linf", "8/255")]]
         if norms and {threat.norm for threat in chosen} != {norm.lower() for norm in norms}:
-            raise InputError(f"--norm={norms[-1]} needs an --epsilon, such as 0.5 for l2 or 12 for l1.")
-        _log.info("Evaluating at %s, %s.", ", ".join(map(str, chosen)), "the run's threat" if known else "the default")
+            raise InputError(
+                f"--norm={norms[-1]} needs an --epsilon, such as 0.5 for l2 or 12 for l1."
+            )
+        _log.info(
+            "Evaluating at %s, %s.",
+            ", ".join(map(str, chosen)),
+            "the run's threat" if known else "the default",
+        )
         return chosen
     if not norms:
         norms = [known[0][0] if known else "linf"]
-        _log.info("Evaluating in the %s norm, %s.", norms[0], "the run's" if known else "the default")
+        _log.info(
+            "Evaluating in the %s norm, %s.", norms[0], "the run's" if known else "the default"
+        )
     if len(norms) not in (1, len(radii)):
-        raise InputError(f"Give one --norm, or one for each --epsilon: not {len(norms)} for {len(radii)}.")
+        raise InputError(
+            f"Give one --norm, or one for each --epsilon: not {len(norms)} for {len(radii)}."
+        )
     return list(map(threats.parse, list(norms) * len(radii), radii))

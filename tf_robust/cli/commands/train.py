@@ -14,6 +14,7 @@ from tf_robust.cli import bindings, console, past_run, registry, run_folder, sha
 from tf_robust.cli.experiment import Experiment, Stage
 from tf_robust.cli.inputs import Inputs, open_inputs
 from tf_robust.cli.training import Training
+from tf_robust.data import Pool
 from tf_robust.errors import InputError
 from tf_robust.evaluation import Subject, corrupted
 from tf_robust.evaluation.campaign import check_suite
@@ -48,26 +49,37 @@ def run(options: SimpleNamespace) -> None:
     with parallel.default_strategy().scope():
         built = build(options)
         splits = built.inputs.splits
-        pools = {"training data": [splits.train, *(t.pool for t in built.trainings if t.stage.data)]}
-        pools |= {"validation data": [splits.validation], "proxy": built.inputs.proxies}
-        identity = {name: [pool.digest() for pool in group if pool] for name, group in pools.items()}
+        pools: dict[str, list[Pool | None]] = {
+            "training data": [splits.train, *(t.pool for t in built.trainings if t.stage.data)]
+        }
+        pools |= {"validation data": [splits.validation], "proxy": [*built.inputs.proxies]}
+        identity = {
+            name: [pool.digest() for pool in group if pool] for name, group in pools.items()
+        }
         notes = past_run.notes(built.experiment, splits)
-        with run_folder.claim(workdir, "train", identity, config=built.config, free=_FREE, notes=notes):
+        with run_folder.claim(
+            workdir, "train", identity, config=built.config, free=_FREE, notes=notes
+        ):
             _log.info("%s", _opening_line(built))
             for training in built.trainings:
                 training.run()
                 if training.stage.trains == "encoder" and parallel.is_chief():
                     _save_encoder(built, training, workdir)
-            if splits.train.labels is not None:
+            if built.trainings[-1].trainer.classifies:
                 _finish(built, workdir)
             elif parallel.is_chief():
-                _log.info("The encoder is %s. Pass this folder as --model to give it a head.", workdir / "encoder.keras")
+                _log.info(
+                    "The encoder is %s. Pass this folder as --model to give it a head.",
+                    workdir / "encoder.keras",
+                )
 
 
 def build(options: SimpleNamespace) -> Run:
     if not options.gin_file:
         _log.info("No --gin_file was given, so this uses the bundled %r.", DEFAULT_CONFIG)
-    parsed = bindings.Bindings(options.gin_file or [DEFAULT_CONFIG], options.gin_param or [], _flags(options))
+    parsed = bindings.Bindings(
+        options.gin_file or [DEFAULT_CONFIG], options.gin_param or [], _flags(options)
+    )
     with bindings.explained("The config cannot be built"):
         experiment = Experiment()
         if experiment.threats is None or options.epsilon:
@@ -75,7 +87,8 @@ def build(options: SimpleNamespace) -> Run:
         check_suite(experiment.suite)
         keras.utils.set_random_seed(experiment.seed)
         inputs = open_inputs(experiment)
-        model, trainings = inputs.network.model, []
+        model, trainings = inputs.network.model, list[Training]()
+        projector = None
         for name in experiment.stages or [""]:
             with gin.config_scope(name or None):
                 trainings.append(
@@ -88,8 +101,10 @@ def build(options: SimpleNamespace) -> Run:
                         seed=experiment.seed,
                         proxies=inputs.proxies,
                         pretrained=inputs.pretrained,
+                        projector=projector,
                     )
                 )
+            projector = getattr(trainings[-1].trainer, "projector", projector)
         classifier = experiment.smoothing(model) if experiment.smoothing else model
     if test := inputs.splits.test:
         corrupted.open_sets(experiment.corruptions, test, experiment.limit, experiment.seed)
@@ -102,11 +117,15 @@ def _flags(options: SimpleNamespace) -> dict[str, Any]:
     if len(options.norm or ()) > 1 or len(options.epsilon or ()) > 1:
         raise InputError("Training takes one --norm and one --epsilon. `evaluate` takes several.")
     if options.norm and options.norm[0].lower() != "linf" and not options.epsilon:
-        raise InputError(f"--norm={options.norm[0]} needs an --epsilon of its own, such as 0.5 for l2 or 12 for l1.")
+        raise InputError(
+            f"--norm={options.norm[0]} needs an --epsilon of its own, such as 0.5 for l2 or 12 for l1."
+        )
     return {
         **shared.data_flags(options),
         "Experiment.proxy": shared.absolute(options.proxy),
-        "Experiment.model": options.model if options.model in models.ZOO else shared.absolute(options.model),
+        "Experiment.model": options.model
+        if options.model in models.ZOO
+        else shared.absolute(options.model),
         "Experiment.pixels": options.pixels,
         "Experiment.new_head": options.new_head,
         "Experiment.suite": options.suite,
@@ -128,11 +147,11 @@ def _opening_line(built: Run) -> str:
 
 def _save_encoder(built: Run, training: Training, workdir: Path) -> None:
     shape = built.inputs.network.image_shape
-    stored.save(stored.Stored(training.trainer.model, shape, encoder=True), workdir / "encoder.keras")
-    if projector := getattr(training.trainer, "projector", None):
-        encoder = training.trainer.model
-        whole = keras.Model(encoder.inputs[0], projector(encoder.outputs[0]), name="embedder")
-        stored.save(stored.Stored(whole, shape, encoder=True), workdir / "embedder.keras")
+    stored.save(
+        stored.Stored(training.trainer.model, shape, encoder=True), workdir / "encoder.keras"
+    )
+    embedder = training.trainer.network.model
+    stored.save(stored.Stored(embedder, shape, encoder=True), workdir / "embedder.keras")
 
 
 def _finish(built: Run, workdir: Path) -> None:
@@ -161,12 +180,19 @@ def _finish(built: Run, workdir: Path) -> None:
                 **options,
             )
 
-    subject = Subject(built.classifier, f"{built.classifier.name} ({workdir})", network.image_shape, network.classes)
+    subject = Subject(
+        built.classifier,
+        f"{built.classifier.name} ({workdir})",
+        network.image_shape,
+        network.classes,
+    )
     results = measure("Evaluate", subject, distances=shared.CURVE_IMAGES)
     before = None
     if inputs.original:
         original = Subject.of(inputs.original, experiment.pixels)
-        before = measure("Evaluate the original", dataclasses.replace(original, classes=network.classes))
+        before = measure(
+            "Evaluate the original", dataclasses.replace(original, classes=network.classes)
+        )
     if parallel.is_chief():
         extra = [
             report.generated_gallery(trainer.pool, len(trainer.rounds_after), results.classes)
@@ -177,4 +203,6 @@ def _finish(built: Run, workdir: Path) -> None:
         past_run.write_histories(workdir, histories)
         report.write_report(results, workdir, before=before, histories=histories, extra=extra)
         shared.conclude(results, workdir, before)
-        _log.info("SavedModel: %s", workdir / "saved_model" / str(max(versions(workdir / "saved_model"))))
+        _log.info(
+            "SavedModel: %s", workdir / "saved_model" / str(max(versions(workdir / "saved_model")))
+        )

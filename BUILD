@@ -1,0 +1,48 @@
+# Dependencies come from the active Python environment. See docs/contributing.md.
+
+py_library(
+    name = "lib",
+    srcs = glob(["tf_robust/**/*.py"]),
+    data = glob([
+        "tf_robust/configs/**/*.gin",
+        "tf_robust/report/*.html",
+    ]),
+    imports = ["."],
+    visibility = ["//visibility:public"],
+)
+
+[py_binary(
+    name = command,
+    srcs = ["tf_robust/__main__.py"],
+    args = [command],
+    legacy_create_init = False,
+    main = "tf_robust/__main__.py",
+    deps = [":lib"],
+) for command in [
+    "train",
+    "evaluate",
+    "export",
+    "predict",
+    "check",
+    "list",
+]]
+
+[py_test(
+    name = path[len("tests/"):-len(".py")],
+    size = "large",
+    srcs = [
+        path,
+        "tests/bazel_main.py",
+        "tests/__init__.py",
+        "tests/conftest.py",
+        "tests/helpers.py",
+    ],
+    args = [path],
+    legacy_create_init = False,
+    main = "tests/bazel_main.py",
+    deps = [":lib"],
+) for path in glob(
+    ["tests/test_*.py"],
+    # This one builds the checkout itself.
+    exclude = ["tests/test_project.py"],
+)]
