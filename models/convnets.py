@@ -61,7 +61,7 @@ def alexnet(image_shape: Shape, classes: int) -> keras.Model:
 
 
 def all_conv(image_shape: Shape, classes: int) -> keras.Model:
-    """AllConvNet (Springenberg et al. 2015) as in ME-ADA's code, padded 1×1 convolutions included."""
+    """AllConvNet (Springenberg et al. 2015) as in ME-ADA's code, which pads the 1×1 layers."""
 
     def unit(x: Tensor, filters: int, size: int, padding: str) -> Tensor:
         x = norm(layers.Conv2D(filters, size, padding=padding)(x))

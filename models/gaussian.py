@@ -40,6 +40,10 @@ class Bayesian(layers.Layer):  # type: ignore[misc]
         outputs = ops.matmul(inputs, kernel) if dense else self.convolution_op(inputs, kernel)
         return self.activation(outputs + self.bias if self.use_bias else outputs)
 
+    # Dense and Conv2D store their kernel and bias by name, and would leave ρ out.
+    save_own_variables = layers.Layer.save_own_variables
+    load_own_variables = layers.Layer.load_own_variables
+
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "examples": self.examples, "prior": self.prior}
 

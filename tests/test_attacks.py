@@ -38,6 +38,10 @@ def test_an_attack_succeeds_just_beyond_the_true_distance_and_never_inside(
     truth = helpers.exact_distances(model, images, labels, norm)
     driver = driver_for(model, images, labels, threats.parse(norm, 0.5))
     search, rows = getattr(driver.arsenal, attack), np.arange(8)
+    if norm != "linf" and attack == "square":
+        slack = 5  # Its smooth patches cannot follow a gradient that is pure noise.
+    elif norm == "l1" and "apgd" in attack:
+        slack = 1.15  # Its steps stop shrinking at a tenth of the radius.
     targets = 1 - labels if aim is None else aim
     assert not np.isposinf(
         driver.run(attack, search, iterations // 3, rows, 0.99 * truth, targets)

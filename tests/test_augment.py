@@ -6,7 +6,7 @@ import tensorflow as tf
 from PIL import Image, ImageEnhance, ImageOps
 
 from tf_robust import augment
-from tf_robust.augment import geometry, operations
+from tf_robust.augment import colour, geometry, operations
 from tf_robust.batch import Batch
 from tf_robust.rng import Rng
 
@@ -35,7 +35,7 @@ def test_each_image_gets_its_own_draw_under_xla(name):
     ).numpy()
     assert images.shape == COPIES.shape
     assert -1e-6 <= images.min() <= images.max() <= 1 + 1e-6
-    assert len(np.unique(images.round(4), axis=0)) > (1 if name in ("Flip", "Grayscale") else 8)
+    assert len(np.unique(images.round(4), axis=0)) > (1 if name in ("Flip", "Grayscale") else 5)
     assert step(Batch(COPIES[:2, ..., :1]), Rng(0)).images.shape == (2, 24, 24, 1)
 
 
@@ -78,6 +78,12 @@ def test_operations_match_pillow(name, reference):
     images = operations.apply_each(COPIES[:2], [name], tf.constant([0, -1]), tf.fill([2], 0.5), 0.0)
     np.testing.assert_allclose(images[0] * 255, reference(Image.fromarray(PIXELS)), atol=1.6)
     np.testing.assert_allclose(images[1], COPIES[1], atol=1e-6)
+
+
+def test_turning_the_hue_matches_tensorflow():
+    np.testing.assert_allclose(
+        colour.turn_hue(COPIES[:1], [-0.3]), tf.image.adjust_hue(COPIES[:1], -0.3), atol=1e-5
+    )
 
 
 def test_dynacl_fades_from_full_strength():

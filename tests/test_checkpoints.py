@@ -32,7 +32,7 @@ def run(folder, make=MAKERS["trades"], stop_at=None, callbacks=(), best=None):
     checkpoints = Checkpoints(folder, {"best": best} if best else {})
     epoch, step = divmod(checkpoints.restore(trainer), 3)
 
-    def interrupt(*_):
+    def interrupt(batch, logs):
         if trainer.step == stop_at:
             os.kill(os.getpid(), signal.SIGTERM)
 

@@ -106,7 +106,7 @@ def test_from_an_own_model_and_domains_of_photos_to_predictions(command, tmp_pat
         )
     shutil.rmtree(tmp_path / "pacs/sketch/dog")
     body = [
-        keras.layers.RandomFlip("vertical"),
+        keras.layers.RandomContrast(0.1),
         keras.layers.Rescaling(1 / 255),
         helpers.convnet(head="softmax", dropout=0.1),
     ]
@@ -121,7 +121,7 @@ def test_from_an_own_model_and_domains_of_photos_to_predictions(command, tmp_pat
             "--balance_classes",
         ),
         *(
-            "--gin_param=Stage.finetune_factor=0.5",
+            "--gin_param=Stage.optimizer=@Adam",
             "--data=pacs",
             "--test_data=pacs/sketch",
             "--shift=pacs/art",

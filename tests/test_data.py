@@ -111,11 +111,28 @@ def test_the_papers_layouts(tmp_path):
     assert load(folder.parent).for_testing().aligned(10, None).labels.tolist() == [7]
 
 
-def test_tfds_names():
-    with tfds.testing.mock_data(num_examples=12):
-        splits = load("cifar10")
-    assert (len(splits.train), len(splits.test), splits.train.image_shape) == (12, 12, (32, 32, 3))
-    assert splits.train.class_count == 10
+class Blobs(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        features = {"image": tfds.features.Image(), "label": tfds.features.ClassLabel(names="zyx")}
+        return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
+
+    def _split_generators(self, _):
+        return {"train": self._generate_examples(20), "test": self._generate_examples(6)}
+
+    def _generate_examples(self, count):
+        for index in range(count):
+            yield index, {"image": IMAGES[index], "label": LABELS[index]}
+
+
+def test_tfds_names(tmp_path, monkeypatch):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
+    splits = load("blobs", helpers.SHAPE)
+    assert (len(splits.train), splits.train.classes) == (20, ("z", "y", "x"))
+    found = zip(map(bytes, pixels(splits.test)), splits.test.labels, strict=True)
+    assert set(found) == set(zip(map(bytes, IMAGES[:6]), LABELS[:6], strict=True))
 
 
 def test_the_demo_digits():

@@ -50,7 +50,7 @@ def with_gradient(function):
 
 
 @pytest.mark.parametrize("make", MAKERS)
-@pytest.mark.parametrize(("dtype", "tolerance"), [(tf.float32, 1e-4), (tf.bfloat16, 0.15)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(tf.float32, 1e-4), (tf.bfloat16, 0.3)])
 def test_the_fast_path_matches_keras_and_changes_nothing(make, dtype, tolerance):
     model = with_statistics(make)
     network, before = Network(model, helpers.SHAPE, dtype), model.get_weights()

@@ -74,15 +74,15 @@ def train(scope, make, data, **options):
 def test_two_replicas_match_one_device(name, two_replicas):
     data = (IMAGES[:8], LABELS[:8])
     one, history = train(contextlib.nullcontext(), MAKERS[name], data)
-    two, other = train(two_replicas.scope(), MAKERS[name], data)
+    two, other = train(two_replicas.scope(), MAKERS[name], data, jit_compile=name == "madry")
     helpers.assert_same_weights(one, two, atol=1e-5)
     assert other["loss"] == pytest.approx(history["loss"], rel=1e-5)
 
 
-def test_a_short_last_batch_and_a_compiled_attack_match_one_device(two_replicas):
-    data = (tf.data.Dataset.from_tensor_slices((IMAGES, LABELS)).batch(6),)
+def test_a_last_batch_that_leaves_a_replica_empty_matches_one_device(two_replicas):
+    data = (tf.data.Dataset.from_tensor_slices((IMAGES, LABELS)).batch(8),)
     one, history = train(contextlib.nullcontext(), MAKERS["madry"], data)
-    two, other = train(two_replicas.scope(), MAKERS["madry"], data, jit_compile=True)
+    two, other = train(two_replicas.scope(), MAKERS["madry"], data)
     helpers.assert_same_weights(one, two, atol=1e-5)
     assert other["robust_accuracy"] == pytest.approx(history["robust_accuracy"])
 

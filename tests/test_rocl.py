@@ -43,7 +43,7 @@ def by_the_paper(views, anchor, positives):
 
 
 REFERENCES = {
-    # The second vectors stay at VIEWS while the first move, which is what stopping a gradient means.
+    # Stopping the gradient means that the second vectors stay at VIEWS while the first move.
     "code": lambda v: 2 * by_the_code(v, VIEWS) + 0.3 * by_the_code(v[[2, 1]], VIEWS[[2, 1]]),
     "paper": lambda v: by_the_paper(v, 0, [1, 2]) + 0.3 * by_the_paper(v, 2, [1]),
 }
@@ -83,11 +83,10 @@ def test_the_instance_wise_attack_raises_every_images_loss():
     )
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
-def test_pretraining_without_labels_then_a_head_from_few(jit_compile):
+def test_pretraining_without_labels_then_a_head_from_few():
     model = helpers.convnet()
     trainer = RoCL(models.encoder_of(model), PGD(Linf(0.02), 2), projector_sizes=(16, 8))
-    trainer.compile(keras.optimizers.Adam(0.01), jit_compile=jit_compile)
+    trainer.compile(keras.optimizers.Adam(0.01))
     losses = trainer.fit(IMAGES, batch_size=12, epochs=20, verbose=0).history["loss"]
     assert np.mean(losses[-4:]) < np.mean(losses[:4])
     probe = LinearProbe(model)

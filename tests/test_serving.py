@@ -22,11 +22,13 @@ path, images = sys.argv[1], np.load(sys.argv[2])
 eager = tf.saved_model.load(path)
 results = [eager.signatures["serving_default"](images=tf.constant(images[:n])) for n in (1, 3)]
 with tf.compat.v1.Session(graph=tf.Graph()) as session:
-    signature = tf.compat.v1.saved_model.load(session, ["serve"], path).signature_def["serving_default"]
+    graph = tf.compat.v1.saved_model.load(session, ["serve"], path)
+    signature = graph.signature_def["serving_default"]
     outputs = {name: tensor.name for name, tensor in signature.outputs.items()}
     results += [session.run(outputs, {signature.inputs["images"].name: images[:n]}) for n in (1, 3)]
 assert "tf_robust" not in sys.modules
-print(json.dumps([[np.array(r["logits"]).tolist(), [n.decode() for n in np.array(r["class_name"])]] for r in results]))
+names = [[name.decode() for name in np.array(r["class_name"])] for r in results]
+print(json.dumps([*zip([np.array(r["logits"]).tolist() for r in results], names)]))
 """
 
 

@@ -64,8 +64,8 @@ def test_degenerate_gradients_give_finite_l2_steps():
 
 
 def test_pgd_reports_nan_gradients():
-    images = tf.constant([[-0.0, 0.5], [0.5, 0.5]])
-    attacked = PGD(L2(0.1), noise=0)(lambda x: tf.reduce_sum(x * tf.sqrt(x), 1), images, Rng(0))
+    images = tf.constant([[0.0, 0.5], [0.5, 0.5]])
+    attacked = PGD(L2(0.1), noise=0)(lambda x: tf.reduce_sum(x * tf.math.log(x), 1), images, Rng(0))
     assert np.isfinite(attacked.images).all()
     assert attacked.nan_share == 0.5
 

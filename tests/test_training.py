@@ -118,7 +118,7 @@ def test_the_average_covers_batch_norm_and_is_what_validation_saw():
     model, seen = helpers.convnet(), []
     trainer = Standard(model, average_decay=0.999, precision="float32")
     record = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: seen.append(model.get_weights())
+        on_train_batch_end=lambda batch, logs: seen.append(model.get_weights())
     )
     history = fit(
         trainer,

@@ -75,7 +75,7 @@ class Contrastive:
     def one_anchor(
         self, anchor: Embedded, positives: Sequence[Embedded], others: Sequence[Embedded]
     ) -> tf.Tensor:
-        """-ln(Σ positives / (Σ positives + Σ negatives)), the negatives being other images' `others`."""
+        """-ln(Σ positives / Σ all), where the negatives are the `others` of other images."""
         close = tf.stack([tf.reduce_sum(anchor.own * view.own, 1) for view in positives], 1)
         far = [
             tf.where(

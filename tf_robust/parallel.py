@@ -85,7 +85,7 @@ class Compiled:
             results = self._strategy.run(
                 tf.autograph.experimental.do_not_convert(on_replica), arguments
             )
-            return self._strategy.gather(results, axis=0)
+            return tf.nest.map_structure(lambda parts: self._strategy.gather(parts, 0), results)
 
         return tf.function(spread, signature, autograph=False).get_concrete_function()
 

@@ -44,7 +44,7 @@ class AdversarialTrainer(Trainer):
         self.attack_batch_statistics = attack_batch_statistics
 
     def attack_loss(self, logits_fn: LogitsFn, batch: Batch) -> LossFn:
-        """What the attack climbs: by default, a loss with the gradient direction of cross-entropy."""
+        """What the attack climbs: by default, cross-entropy in a form that cannot saturate."""
         return lambda images: losses.log_odds_of_error(logits_fn(images), batch.labels)
 
     def build_objective(self, image_shape: tuple[int, ...]) -> None:

@@ -207,7 +207,7 @@ class Trainer(Fitting):
         return self.scores.results()
 
     def save(self, filepath: Any, *args: Any, **options: Any) -> None:
-        """Saves the network alone, so that `ModelCheckpoint` writes files that stock Keras loads."""
+        """Saves the network alone, so that stock Keras loads what `ModelCheckpoint` writes."""
         self.model.save(filepath, *args, **options)
 
     def _update(self, gradients: list[tf.Tensor]) -> None:

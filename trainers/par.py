@@ -14,11 +14,11 @@ from tf_robust.trainers.base import Outcome, Trainer
 
 
 class PAR(Trainer):
-    """A side classifier guesses the label from each patch of early features, which learn to foil it.
+    """A side classifier guesses the label from each patch, and the features learn to foil it.
 
     Args:
         weight: How strongly the features oppose the side classifier.
-        layer: The name of the layer that receives those features. By default, the second convolution.
+        layer: The name of the layer that gets those early features. Else the second convolution.
         **options: As for `Trainer`.
     """
 

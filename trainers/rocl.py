@@ -85,7 +85,7 @@ class RoCL(Trainer):
         pools = feed.pools()
         if min(feed.batch_size, *map(len, pools)) < 2:
             raise InputError(
-                "Contrastive learning needs other images as negatives: a batch of 2 at the very least."
+                "Contrastive learning needs other images as negatives: a batch of 2 or more."
             )
         for pool in pools if self.supervised else ():
             pool.require_labels()

@@ -12,7 +12,7 @@ _log = logging.getLogger(__name__)
 
 
 class KeepBest(keras.callbacks.Callback):  # type: ignore[misc]
-    """Ends training with the weights of the epoch whose `monitor` was highest; of equals, the last."""
+    """Ends training with the weights of the epoch whose `monitor` was last at its highest."""
 
     def __init__(self, monitor: str) -> None:
         super().__init__()

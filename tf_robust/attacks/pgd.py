@@ -124,7 +124,7 @@ def NFGSM(threat: Threat) -> PGD:  # noqa: N802
 def input_gradient(
     tape: tf.GradientTape, loss: tf.Tensor, images: tf.Tensor, weights: Any = None
 ) -> tf.Tensor:
-    """The gradient of Σ weights·loss. A model that has none is refused, since it would look robust."""
+    """The gradient of Σ weights·loss. A model without one would look robust, so it is refused."""
     gradient = tape.gradient(loss, images, weights)
     if gradient is None:
         raise InputError(

@@ -100,5 +100,7 @@ def saturation(images: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
 
 
 def turn_hue(images: tf.Tensor, turns: tf.Tensor) -> tf.Tensor:
-    hue, rest = tf.split(tf.image.rgb_to_hsv(images), [1, 2], -1)
-    return tf.image.hsv_to_rgb(tf.concat([(hue + rows.spread(turns, hue)) % 1.0, rest], -1))
+    """TensorFlow's own way back from HSV has no gradient, and smoothed models need one."""
+    hue, purity, value = tf.split(tf.image.rgb_to_hsv(images), 3, -1)
+    sector = (6 * (hue + rows.spread(turns, hue)) + [5, 3, 1]) % 6
+    return value * (1 - purity * tf.clip_by_value(tf.minimum(sector, 4 - sector), 0.0, 1.0))

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tf_robust import losses
-from tf_robust.augment import colour, geometry, policies
+from tf_robust.augment import colour, geometry
 from tf_robust.augment.base import ImageAugmentation
 from tf_robust.errors import InputError
 from tf_robust.network.logits import as_logits
@@ -16,7 +16,7 @@ from tf_robust.rng import Rng
 
 _KINDS: dict[str, Any] = {
     name: kind
-    for module in (colour, geometry, policies)
+    for module in (colour, geometry)
     for name, kind in vars(module).items()
     if dataclasses.is_dataclass(kind) and issubclass(kind, ImageAugmentation)  # type: ignore[arg-type]
 }

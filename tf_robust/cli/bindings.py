@@ -174,6 +174,10 @@ def _suggestion(message: str) -> str:
         match := re.match(r"Configurable '(\S+)' doesn't have a parameter named '(\w+)'", message)
     ):
         return ""
-    known = inspect.signature(gin.get_configurable(match[1])).parameters
+    target = gin.get_configurable(match[1])
+    parameters = inspect.signature(
+        target.__init__ if inspect.isclass(target) else target
+    ).parameters
+    known = [name for name in parameters if name != "self"]
     close = difflib.get_close_matches(match[2], known, 1)
     return f" Did you mean {close[0]}?" if close else f" It has {', '.join(known)}."

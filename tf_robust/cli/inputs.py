@@ -123,7 +123,7 @@ def open_shifts(sources: Sequence[str], shape: Sequence[int] | None) -> dict[str
 
 
 def _without_test_domain(source: str | Sequence[str], test: str | None) -> data.Source:
-    """Test data that is one folder of `source` is a domain to leave out, and the rest are pooled."""
+    """Test data that is one folder of `source` is a domain to leave out. The rest are pooled."""
     if (
         not (test and isinstance(source, str))
         or Path(test).resolve().parent != Path(source).resolve()
@@ -162,7 +162,7 @@ def _class_count(splits: Splits) -> int:
     present = np.unique(splits.train.require_labels())
     if 2 * len(present) < count:
         raise InputError(
-            f"The labels of {splits.train.name} run up to {count - 1}, but take only {len(present)} "
-            "values. Number the classes from 0, and remove any images marked as unlabelled."
+            f"The labels of {splits.train.name} run up to {count - 1}, but take only "
+            f"{len(present)} values. Number the classes from 0, and remove unlabelled images."
         )
     return count

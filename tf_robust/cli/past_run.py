@@ -47,14 +47,20 @@ def test_images(
             splits = open_splits(Experiment(**settings), shape)
             if _images_digest(splits) != record["train_images"]:
                 raise InputError(
-                    f"The data has changed since {folder} trained on it, so the images that it held "
-                    "out cannot be told apart. Give --data that it has never seen."
+                    f"The data has changed since {folder} trained on it, so the images that it "
+                    "held out cannot be told apart. Give --data that it has never seen."
                 )
             _log.info("Using the test images that the run held out.")
             return splits.for_testing()
     if not sources:
         raise InputError("`evaluate` needs --data, unless --model is a run folder.")
     return data.load(sources[0] if len(sources) == 1 else sources, shape).for_testing()
+
+
+def threats(model: Path) -> list[tuple[str, float]]:
+    """The norms and radii that the run of `model` was evaluated at, if it belongs to one."""
+    folder = _run_of(model)
+    return [] if folder is None else list(run_folder.record(folder)["threats"])
 
 
 def histories(model: Path) -> dict[str, list[dict[str, float]]]:

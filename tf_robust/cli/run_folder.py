@@ -47,7 +47,7 @@ def claim(
             _check_same(folder, command, identity, config, free)
         elif chief and (taken := [name for name in _OUTPUTS if (folder / name).exists()]):
             raise InputError(
-                f"{folder} already holds {taken[0]}, from no run of this kind. Choose a new --workdir."
+                f"{folder} already holds {taken[0]}, from something else. Choose a new --workdir."
             )
         if chief:
             for draft in folder.rglob(".*.draft*"):  # Left by a process that was killed.

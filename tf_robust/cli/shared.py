@@ -47,7 +47,7 @@ def corruptions(options: SimpleNamespace) -> Any:
 
 
 def progress_folder(workdir: Path) -> Path | None:
-    """Where an evaluation keeps its progress. Several workers must stay in step, so they keep none."""
+    """Where an evaluation keeps its progress. Workers must stay in step, so they keep none."""
     if isinstance(tf.distribute.get_strategy(), tf.distribute.MultiWorkerMirroredStrategy):
         return None
     return workdir / ".evaluation"

@@ -95,8 +95,9 @@ def _classes(folder: Path) -> Listing:
     inner = {tuple(e.name for e in _entries(subfolder) if e.is_dir()) for subfolder in subfolders}
     if len(inner) == 1 and len(shared := inner.pop()) > 1:
         raise InputError(
-            f"Every folder of {folder} holds the same folders {list(shared)}, so it is unclear which "
-            f"are the classes. For domains, name each as --data, or one as --test_data={subfolders[0]}."
+            f"Every folder of {folder} holds the same folders {list(shared)}, so it is unclear "
+            "which are the classes. For domains, name each as --data, or leave one out: "
+            f"--test_data={subfolders[0]}."
         )
     paths, names = [], []
     for subfolder in subfolders:

@@ -13,7 +13,7 @@ from tf_robust.threats import L1, Threat
 
 SQUARE = "Square"
 ESCALATED = "escalated"
-"""The note that `fast` leaves when it has found signs of masked gradients."""
+"""The note that gradients have been found useless or masked at a threat."""
 
 _TARGETS = 9
 _NEAR = 0.6
@@ -47,6 +47,8 @@ def standard(driver: Driver, threat: Threat) -> Iterator[Stage]:
     runs = [("APGD-CE", arsenal.apgd, 100, CROSS_ENTROPY, 0)]
     if ledger.classifier.stochastic:
         runs += [("APGD-DLR", arsenal.apgd, 100, DLR, 0)]
+        if f"{ESCALATED} {threat}" in driver.notes:
+            runs += [(SQUARE, arsenal.square, 5000, CROSS_ENTROPY, 0)]
     else:
         runs += [("APGD-CE", arsenal.apgd, 100, CROSS_ENTROPY, n) for n in range(1, 5) if sparse]
         runs += [

@@ -103,7 +103,7 @@ class Kernels:
         narrow = tf.cast(_before_cast(inputs), dtype)
 
         def affine(x: tf.Tensor) -> tf.Tensor:
-            y = keras.ops.matmul(x, kernel) if dense else layer.convolution_op(x, kernel)
+            y = keras.ops.matmul(x, kernel) if dense else _convolve(layer, x, kernel)
             return y if bias is None else tf.nn.bias_add(y, bias)
 
         if self.own_gradients and not dense and Backward.suits(layer, narrow):
@@ -176,6 +176,15 @@ class Kernels:
             with self.outside():
                 self._weights[key] = compute()
         return self._weights[key]
+
+
+def _convolve(layer: Any, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    if inputs.shape[0] is not None or tf.distribute.get_strategy().num_replicas_in_sync == 1:
+        return layer.convolution_op(inputs, kernel)
+    # A replica's share of a last batch can be empty, and oneDNN then returns the wrong shape.
+    count = tf.shape(inputs)[0]
+    padded = tf.pad(inputs, [(0, tf.maximum(1 - count, 0)), (0, 0), (0, 0), (0, 0)])
+    return layer.convolution_op(tf.ensure_shape(padded, inputs.shape), kernel)[:count]
 
 
 def _affine(norm: Any) -> tuple[tf.Tensor, tf.Tensor]:

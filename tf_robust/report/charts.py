@@ -13,7 +13,7 @@ from matplotlib.ticker import PercentFormatter
 from tf_robust.report.blocks import Chart, data_address
 
 _STYLE = {
-    "axes.prop_cycle": "cycler(color=['#2563a8', '#d9730d', '#2f8f5b', '#a23b72', '#6b7280', '#b59a00'])",
+    "axes.prop_cycle": "cycler(color=['#2563a8', '#d9730d', '#2f8f5b', '#a23b72'])",
     "axes.spines.right": False,
     "axes.spines.top": False,
     "axes.grid": True,

@@ -9,7 +9,7 @@ _SHOWN = 6
 
 
 def generated_gallery(pool: Pool, rounds: int, classes: list[str]) -> Section:
-    """Some originals of a pool that has doubled `rounds` times, each with its line of descendants."""
+    """Some originals of a pool that has doubled `rounds` times, each with its descendants."""
     originals = len(pool) >> rounds
     strips = []
     for row in range(min(_SHOWN, originals)):

@@ -27,9 +27,7 @@ def run(options: SimpleNamespace) -> None:
         f"{width}×{height} ({count:,})"
         for (height, width), count in sizes.most_common(_SIZES_SHOWN)
     ]
-    print(
-        f"Sizes: {', '.join(common)}{f', of {len(sizes):,} in all' if len(sizes) > _SIZES_SHOWN else ''}"
-    )
+    print(f"Sizes, {len(sizes):,} in all: {', '.join(common)}")
 
     groups = audit.duplicates()
     leaks = [group for group in groups if len({item.split for item in group}) > 1]
@@ -46,7 +44,8 @@ def run(options: SimpleNamespace) -> None:
         print(f"{title}: {len(lines)}", *(f"  {readable(line)}" for line in lines), sep="\n")
     if audit.unreadable or leaks:
         raise InputError(
-            "Unreadable files stop training, and duplicates across splits flatter the test. Remove those above."
+            "Unreadable files stop training, and duplicates across splits flatter the test. "
+            "Remove those above."
         )
 
 

@@ -61,7 +61,7 @@ def run(options: SimpleNamespace) -> None:
 
 
 def _threats(norms: Sequence[str], radii: Sequence[str], model: Path) -> list[threats.Threat]:
-    known = run_folder.record(model).get("threats")
+    known = past_run.threats(model)
     if not radii:
         chosen = [threats.parse(*pair) for pair in known or [("linf", "8/255")]]
         if norms and {threat.norm for threat in chosen} != {norm.lower() for norm in norms}:

@@ -118,7 +118,7 @@ def _flags(options: SimpleNamespace) -> dict[str, Any]:
         raise InputError("Training takes one --norm and one --epsilon. `evaluate` takes several.")
     if options.norm and options.norm[0].lower() != "linf" and not options.epsilon:
         raise InputError(
-            f"--norm={options.norm[0]} needs an --epsilon of its own, such as 0.5 for l2 or 12 for l1."
+            f"--norm={options.norm[0]} needs an --epsilon, such as 0.5 for l2 or 12 for l1."
         )
     return {
         **shared.data_flags(options),
@@ -140,9 +140,12 @@ def _flags(options: SimpleNamespace) -> dict[str, Any]:
 
 def _opening_line(built: Run) -> str:
     splits, model = built.inputs.splits, built.inputs.network.model
-    held = f"{len(splits.validation or ()):,} for validation and {len(splits.test or ()):,} for testing"
     size = "×".join(map(str, splits.train.image_shape))
-    return f"Training {model.name} ({model.count_params():,} weights) on {len(splits.train):,} images of {size}, with {held}."
+    return (
+        f"Training {model.name} ({model.count_params():,} weights) on {len(splits.train):,} images "
+        f"of {size}, with {len(splits.validation or ()):,} for validation and "
+        f"{len(splits.test or ()):,} for testing."
+    )
 
 
 def _save_encoder(built: Run, training: Training, workdir: Path) -> None:

@@ -1,0 +1,241 @@
+"""Adversarial training through `fit`, beside the same step in other libraries.
+
+    python benchmarks/train_step.py [resnet18] [madry_mnist] [rocl_resnet18] [rocl_small]
+
+With a GPU, the PyTorch rivals run on it, compiled with CUDA graphs as well as eagerly.
+"""
+
+import sys
+from collections.abc import Callable
+
+import keras
+import numpy as np
+import tensorflow as tf
+import torch
+from art.defences.trainer import AdversarialTrainerMadryPGD
+from art.estimators.classification import TensorFlowV2Classifier
+from cleverhans.tf2.attacks.projected_gradient_descent import projected_gradient_descent
+from keras import layers
+from timing import Work, compare
+from torch.nn import functional
+from torch_port import Ported, to_torch
+
+import tf_robust
+from tf_robust import augment, models, optimizers
+
+EPSILON, STEP, RATE = 8 / 255, 2 / 255, 1e-3
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TorchLoss = Callable[[torch.Tensor], torch.Tensor]
+
+
+def madry_mnist() -> keras.Model:
+    """The MNIST network of Madry et al. 2018."""
+    body = [keras.Input((28, 28, 1))]
+    for filters in (32, 64):
+        body += [
+            layers.Conv2D(filters, 5, padding="same", activation="relu"),
+            layers.MaxPooling2D(),
+        ]
+    return keras.Sequential([*body, layers.Flatten(), layers.Dense(1024, "relu"), layers.Dense(10)])
+
+
+def ours(trainer: keras.Model, images: np.ndarray, labels: np.ndarray, steps: int) -> Work:
+    """The whole of `fit`: input checks, tf.data, augmentation, the step and callbacks."""
+    trainer.compile(optimizers.SGD(RATE))
+
+    def work() -> int:
+        trainer.fit(images, labels, len(images), steps_per_epoch=steps, verbose=0)
+        return steps * len(images)
+
+    return work
+
+
+def repeated(step: Callable[[], object], batch_size: int, steps: int) -> Work:
+    def work() -> int:
+        for _ in range(steps):
+            loss = step()
+        float(loss)  # Waits for the device.
+        return steps * batch_size
+
+    return work
+
+
+def update(model: keras.Model) -> Callable[..., tf.Tensor]:
+    optimizer = keras.optimizers.SGD(RATE, 0.9)
+    optimizer.build(model.trainable_weights)
+
+    @tf.function
+    def step(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        with tf.GradientTape() as tape:
+            logits = model(images, training=True)
+            loss = tf.reduce_mean(tf.nn.softmax_cross_entropy_with_logits(labels, logits))
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+        return loss
+
+    return step
+
+
+def cleverhans(model: keras.Model, images: np.ndarray, labels: np.ndarray, steps: int) -> Work:
+    learn, targets = update(model), tf.one_hot(labels, 10)
+
+    @tf.function
+    def step(x: tf.Tensor) -> tf.Tensor:
+        attacked = projected_gradient_descent(
+            model,
+            x,
+            EPSILON,
+            STEP,
+            10,
+            np.inf,
+            clip_min=0.0,
+            clip_max=1.0,
+            y=labels,
+            rand_init=True,
+            rand_minmax=EPSILON,
+        )
+        return learn(attacked, targets)
+
+    x = tf.constant(images / 255, tf.float32)
+    return repeated(lambda: step(x), len(images), steps)
+
+
+def art(model: keras.Model, images: np.ndarray, labels: np.ndarray, steps: int) -> Work:
+    learn, loss = update(model), keras.losses.CategoricalCrossentropy(from_logits=True)
+    classifier = TensorFlowV2Classifier(
+        model,
+        10,
+        images.shape[1:],
+        loss,
+        train_step=lambda _, x, y: learn(x, y),
+        clip_values=(0, 1),
+    )
+    trainer = AdversarialTrainerMadryPGD(classifier, 1, len(images), EPSILON, STEP, 10, 1)
+    x, y = (
+        np.tile(np.float32(images / 255), (steps, 1, 1, 1)),
+        np.eye(10, dtype="f4")[np.tile(labels, steps)],
+    )
+    return lambda: trainer.fit(x, y) or len(x)
+
+
+def torch_pgd(loss_fn: TorchLoss, images: torch.Tensor, steps: int) -> torch.Tensor:
+    points = (images + torch.empty_like(images).uniform_(-EPSILON, EPSILON)).clamp(0, 1)
+    for _ in range(steps):
+        points.requires_grad_(True)
+        (gradient,) = torch.autograd.grad(loss_fn(points), points)
+        points = points.detach() + STEP * gradient.sign()
+        points = points.clamp(images - EPSILON, images + EPSILON).clamp(0, 1)
+    return points
+
+
+def madry_loss(
+    network: Callable[..., torch.Tensor], images: torch.Tensor, labels: torch.Tensor
+) -> torch.Tensor:
+    attacked = torch_pgd(lambda x: functional.cross_entropy(network(x, False), labels), images, 10)
+    return functional.cross_entropy(network(attacked, True), labels)
+
+
+def rocl_loss(
+    network: Callable[..., torch.Tensor], images: torch.Tensor, _: torch.Tensor
+) -> torch.Tensor:
+    """The same passes as ours. It gets its two views for nothing, where ours augments."""
+
+    def embed(x: torch.Tensor, training: bool) -> torch.Tensor:
+        return functional.normalize(network(x, training))
+
+    def symmetric(views: torch.Tensor) -> torch.Tensor:
+        index = torch.arange(len(views), device=DEVICE)
+        itself, related = index[:, None] == index, (index[:, None] - index) % len(images) == 0
+        shares = (views @ views.detach().T / 0.5).masked_fill(itself, -1e9).log_softmax(1)
+        return -(shares * (related & ~itself)).sum(1).mean()
+
+    second, own = images.flip(3), torch.arange(len(images), device=DEVICE)
+    with torch.no_grad():
+        fixed = embed(torch.cat([second, images]), False)
+    attacked = torch_pgd(
+        lambda x: functional.cross_entropy(embed(x, False) @ fixed.T / 0.5, own), images, 7
+    )
+    views = embed(torch.cat([images, second, attacked]), True)
+    return symmetric(views) + symmetric(views[len(images) :]) / 256
+
+
+def pytorch(
+    module: torch.nn.Module,
+    loss_fn: Callable[..., torch.Tensor],
+    images: np.ndarray,
+    labels: np.ndarray,
+    steps: int,
+    graphed: bool = False,
+) -> Work:
+    """bfloat16 and channels last. `graphed` compiles it, and records a CUDA graph."""
+    module = module.to(DEVICE, memory_format=torch.channels_last)
+    x = to_torch(images).to(DEVICE, memory_format=torch.channels_last)
+    y, optimizer = (
+        torch.from_numpy(labels).to(DEVICE),
+        torch.optim.SGD(module.parameters(), RATE, 0.9),
+    )
+    forward = torch.compile(module) if graphed else module
+
+    def network(batch: torch.Tensor, training: bool) -> torch.Tensor:
+        module.train(training).requires_grad_(training)
+        with torch.autocast(DEVICE, torch.bfloat16, cache_enabled=not graphed):
+            return forward(batch).float()
+
+    def step() -> torch.Tensor:
+        optimizer.zero_grad()
+        (loss := loss_fn(network, x, y)).backward()
+        optimizer.step()
+        return loss.detach()
+
+    if not graphed:
+        return repeated(step, len(images), steps)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        repeated(step, len(images), 3)()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        loss = step()
+    return repeated(lambda: graph.replay() or loss, len(images), steps)
+
+
+def run(name: str) -> None:
+    make, batch_size, steps = {
+        "resnet18": (lambda: models.resnet18((32, 32, 3), 10), 32, 4),
+        "madry_mnist": (madry_mnist, 64, 30),
+        "rocl_resnet18": (lambda: models.resnet18((32, 32, 3), 10), 32, 3),
+        "rocl_small": (lambda: models.small_cnn((28, 28, 1), 10, filters=(32, 64)), 128, 30),
+    }[name]
+    if DEVICE == "cuda":
+        batch_size, steps = 512, 100
+    model, rng, threat = make(), np.random.default_rng(0), tf_robust.Linf(EPSILON)
+    data = (
+        rng.integers(0, 256, (batch_size, *model.input_shape[1:]), np.uint8),
+        rng.integers(0, 10, batch_size),
+    )
+    if name.startswith("rocl"):
+        encoder = models.encoder_of(model)
+        trainer = tf_robust.RoCL(encoder, tf_robust.PGD(threat, 7, STEP))
+        linear = torch.nn.Linear
+        head = (linear(encoder.output_shape[1], 2048), torch.nn.ReLU(), linear(2048, 128))
+        module, loss_fn = torch.nn.Sequential(Ported(encoder), *head), rocl_loss
+    else:
+        trainer = tf_robust.Madry(
+            model, tf_robust.PGD(threat, 10, STEP), augment=[augment.Flip(), augment.Shift()]
+        )
+        module, loss_fn = Ported(model), madry_loss
+    rivals = {
+        "tf_robust": ours(trainer, *data, steps),
+        "PyTorch, bfloat16": pytorch(module, loss_fn, *data, steps),
+    }
+    if DEVICE == "cuda":
+        rivals["PyTorch, compiled, CUDA graph"] = pytorch(
+            module, loss_fn, *data, steps, graphed=True
+        )
+    elif loss_fn is madry_loss:
+        rivals["CleverHans, in tf.function"] = cleverhans(make(), *data, max(steps // 4, 1))
+        rivals["ART"] = art(make(), *data, max(steps // 10, 1))
+    compare(f"{name}, batch {batch_size}, {DEVICE}", rivals, rounds=3)
+
+
+if __name__ == "__main__":
+    for gpu in tf.config.list_physical_devices("GPU"):
+        tf.config.experimental.set_memory_growth(gpu, True)
+    for case in sys.argv[1:] or ["resnet18", "madry_mnist", "rocl_resnet18", "rocl_small"]:
+        run(case)
