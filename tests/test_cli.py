@@ -89,9 +89,15 @@ def test_a_run_its_repeat_and_what_may_not_overwrite_it(command, tmp_path):
     assert all(path.read_bytes() == content for path, content in before.items())
 
 
+def test_a_run_that_diverged_at_once_can_be_corrected_in_its_folder(command):
+    train = ["train", *SMALL, "--data=data.npz", "--workdir=a"]
+    assert "NaN or infinite" in command(*train, "--gin_param=Stage.learning_rate=1e30", status=2)
+    assert "SavedModel" in command(*train)
+
+
 def test_test_labels_do_not_choose_the_checkpoint(command):
     for shift in (0, 1):
-        np.savez(f"test{shift}.npz", image=IMAGES[:9], label=(LABELS[:9] + shift) % 3)
+        np.savez(f"test{shift}.npz", image=IMAGES[:9] + 1, label=(LABELS[:9] + shift) % 3)
         command(
             "train", *SMALL, "--data=data.npz", f"--test_data=test{shift}.npz", f"--workdir={shift}"
         )
@@ -122,6 +128,7 @@ def test_from_an_own_model_and_domains_of_photos_to_predictions(command, tmp_pat
         ),
         *(
             "--gin_param=Stage.optimizer=@Adam",
+            "--gin_param=Stage.augment=[]",
             "--data=pacs",
             "--test_data=pacs/sketch",
             "--shift=pacs/art",
@@ -194,6 +201,7 @@ def test_an_encoder_from_unlabelled_images_gets_a_head_later(command, tmp_path):
         ("--gin_file=proxy_mix", "--proxy"),
         ("--model=resnet19", "not in the zoo"),
         ("--shift=missing.npz", "does not exist"),
+        ("--test_data=data.npz", "are training images too"),
         ("--suite=best", "standard, fast or pgd"),
     ],
 )

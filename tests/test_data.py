@@ -53,7 +53,8 @@ def test_splits_are_disjoint_and_validation_does_not_depend_on_the_test_set(coun
     assert sorted(np.concatenate(parts)) == list(range(len(labels)))
     assert all(set(labels[part]) == set(labels) for part in parts)
     np.testing.assert_equal(
-        pixels(Splits(pool, test=pool).completed().validation).ravel(), parts[1]
+        pixels(Splits(pool, test=Pool(-1 - pool.images, labels)).completed().validation).ravel(),
+        parts[1],
     )
 
 

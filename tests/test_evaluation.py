@@ -4,7 +4,18 @@ import pytest
 import scipy.stats
 import tensorflow as tf
 
-from tf_robust import L2, InputError, Linf, augment, evaluate, export, models, threats
+from tf_robust import (
+    L2,
+    InputError,
+    Linf,
+    augment,
+    evaluate,
+    export,
+    hardware,
+    models,
+    parallel,
+    threats,
+)
 from tf_robust.evaluation import Source, corrupted, journal
 from tf_robust.evaluation.results import interval
 
@@ -63,6 +74,18 @@ def test_a_stored_saturated_softmax_is_seen_through(how, tmp_path):
     results = evaluate(path, *rest, suite="fast")
     np.testing.assert_equal(results.threats[0].robust, truth > rest[-1].epsilon)
     assert "gradient is zero" not in str(results)
+
+
+@pytest.mark.parametrize("norm", ["linf", "l1"])
+def test_the_gpus_path_compiles_whole_chunks_for_few_sizes(norm, monkeypatch):
+    monkeypatch.setattr(hardware, "has_gpu", lambda: True)
+    arguments, truth = problem(norm, classes=3)
+    (result,) = evaluate(*arguments).threats
+    np.testing.assert_equal(result.robust, truth > arguments[-1].epsilon)
+    padded_size = parallel.Compiled(lambda rows: tf.fill(tf.shape(rows), tf.size(rows)))
+    assert [padded_size(np.zeros(count))[0] for count in (100, 60, 25, 24, 9)] == [100] * 3 + [
+        24
+    ] * 2
 
 
 def test_a_saved_model_without_float_input_is_refused(tmp_path):

@@ -22,6 +22,7 @@ _OUTPUTS = (
     "results.json",
     "report.html",
 )
+_WORK = ("checkpoints/*/step_*.npz", ".evaluation/*.npz", "*.keras", "results.json")
 
 
 @contextlib.contextmanager
@@ -44,7 +45,9 @@ def claim(
     chief = parallel.is_chief()
     with _locked(folder) if chief else contextlib.nullcontext():
         if (folder / RECORD).exists():
-            _check_same(folder, command, identity, config, free)
+            # A run that failed before it had anything to lose must not block its own correction.
+            if any(next(folder.glob(pattern), None) for pattern in _WORK):
+                _check_same(folder, command, identity, config, free)
         elif chief and (taken := [name for name in _OUTPUTS if (folder / name).exists()]):
             raise InputError(
                 f"{folder} already holds {taken[0]}, from something else. Choose a new --workdir."

@@ -5,10 +5,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tf_robust.data import storage
 from tf_robust.data.pool import Pool
 from tf_robust.errors import InputError
 
 _SEED = 20200917
+_NATURAL_DUPLICATES = 0.25
+_MOST_COMPARED_BYTES = 2 << 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Splits:
             train, validation = hold_out(train, min(count // 10, max(200, count // 50), 2000))
         if test is None and need_test:
             train, test = hold_out(train, min(count // 5, 10_000))
+        for supplied in filter(None, (self.validation, self.test)):
+            _refuse_overlap(train, supplied)
         return Splits(train, validation, test)
 
 
@@ -62,3 +67,18 @@ def hold_out(pool: Pool, count: int) -> tuple[Pool, Pool]:
             "and testing. Each class needs at least three."
         )
     return pool.select(np.flatnonzero(~held)), pool.select(np.flatnonzero(held))
+
+
+def _refuse_overlap(train: Pool, held_out: Pool) -> None:
+    """Scoring on training images would overstate accuracy. A few twins occur in any large set."""
+
+    def fingerprints(pool: Pool) -> list[int]:
+        pool = pool.first(max(len(pool) * _MOST_COMPARED_BYTES // storage.size_of(pool.images), 1))
+        return [hash(image.tobytes()) for rows in pool.chunks() for image in pool.images[rows]]
+
+    share = np.isin(fingerprints(held_out), fingerprints(train)).mean()
+    if share > _NATURAL_DUPLICATES:
+        raise InputError(
+            f"{share:.0%} of the held-out images of {held_out.name} are training images too. Supply "
+            "others, or leave them out to have some held out. `tf-robust check` lists duplicates."
+        )
