@@ -50,7 +50,7 @@ def _port(layer: Any, padding: int) -> Layer:
     match type(layer).__name__:
         case "Conv2D":
             kernel = _tensor(layer.kernel).permute(3, 2, 0, 1)
-            padding += layer.kernel_size[0] // 2 if layer.padding == "same" else 0
+            padding += (layer.kernel_size[0] - 1) // 2 if layer.padding == "same" else 0
             conv = nn.Conv2d(
                 kernel.shape[1], layer.filters, layer.kernel_size, layer.strides, padding
             )
