@@ -197,7 +197,7 @@ def pytorch(
 
 def run(name: str) -> None:
     make, batch_size, steps = {
-        "resnet18": (lambda: models.resnet18((32, 32, 3), 10), 32, 4),
+        "resnet18": (lambda: models.resnet18((32, 32, 3), 10), 32, 6),
         "madry_mnist": (madry_mnist, 64, 30),
         "rocl_resnet18": (lambda: models.resnet18((32, 32, 3), 10), 32, 3),
         "rocl_small": (lambda: models.small_cnn((28, 28, 1), 10, filters=(32, 64)), 128, 30),

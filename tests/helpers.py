@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import scipy.optimize
+import tensorflow as tf
 from keras import layers
 from PIL import Image
 
@@ -30,6 +31,17 @@ def convnet(classes=3, *, head=None, dropout=0.0, norm=True, shape=SHAPE):
             layers.Dense(classes, head),
         ]
     )
+
+
+class Subclassed(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = layers.Conv2D(3, 3, padding="same"), layers.BatchNormalization()
+        self.dense = layers.Dense(3)
+
+    def call(self, images, training=False):
+        features = tf.nn.relu(self.norm(self.conv(images), training=training) + images)
+        return self.dense(tf.reduce_mean(features, [1, 2]))
 
 
 def linear(classes=5, shape=(4, 4, 3), scale=1.0, head=None):

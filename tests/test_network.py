@@ -16,17 +16,6 @@ from . import helpers
 IMAGES = tf.constant(helpers.blobs(6)[0] / 255, tf.float32)
 
 
-class Subclassed(keras.Model):
-    def __init__(self):
-        super().__init__()
-        self.conv, self.norm = layers.Conv2D(3, 3, padding="same"), layers.BatchNormalization()
-        self.dense = layers.Dense(3)
-
-    def call(self, images, training=False):
-        features = tf.nn.relu(self.norm(self.conv(images), training=training) + images)
-        return self.dense(tf.reduce_mean(features, [1, 2]))
-
-
 def nested():
     normalise = layers.Normalization(mean=[0.4, 0.5, 0.6], variance=[0.1, 0.2, 0.3])
     return keras.Sequential([keras.Input(helpers.SHAPE), normalise, helpers.convnet()])
@@ -38,7 +27,12 @@ def with_statistics(make):
     return model
 
 
-MAKERS = [helpers.convnet, nested, Subclassed, lambda: models.resnet18(helpers.SHAPE, 3, width=4)]
+MAKERS = [
+    helpers.convnet,
+    nested,
+    helpers.Subclassed,
+    lambda: models.resnet18(helpers.SHAPE, 3, width=4),
+]
 
 
 def with_gradient(function):

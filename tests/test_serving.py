@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
-from tf_robust import InputError, export, load
+from tf_robust import PGD, InputError, Linf, Madry, evaluate, export, load
 
 from . import helpers
 
@@ -65,6 +65,15 @@ def test_encoded_files_of_any_size_get_the_preprocessing_of_training(tmp_path, c
         expected.append(model(load(folder, shape).train.floats())[0])
     outputs = served.signatures["serve_bytes"](images=tf.constant(contents))
     np.testing.assert_allclose(outputs["probabilities"], expected, atol=1e-4)
+
+
+def test_a_subclassed_model_goes_from_training_to_serving(tmp_path):
+    model, (images, labels) = helpers.Subclassed(), helpers.blobs(12)
+    trainer = Madry(model, PGD(Linf(0.01), 1))
+    trainer.compile()
+    trainer.fit(images, labels, epochs=2, verbose=0)
+    results = evaluate(export(model, tmp_path), images, labels)
+    np.testing.assert_equal(results.predictions, np.argmax(model(images / 255), 1))
 
 
 def test_each_export_adds_a_version_and_a_faulty_one_adds_nothing(tmp_path):

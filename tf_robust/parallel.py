@@ -99,6 +99,20 @@ def fuse(function: Callable[..., Any], enabled: bool = True) -> Callable[..., An
     return tf.function(function, autograph=False, jit_compile=True) if enabled else function
 
 
+def loop_body(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps the body of a CPU graph's loop a graph of its own.
+
+    In a graph with cycles, oneDNN's rewrite may meet a max-pooling's gradient before the pooling,
+    and then leaves it to a kernel that is ten times slower.
+    """
+    if hardware.has_gpu() or tf.executing_eagerly():
+        return function
+    body: Callable[..., Any] = tf.function(
+        function, autograph=False, experimental_attributes={"_noinline": True}
+    )
+    return body
+
+
 def batch_size(image_shape: tuple[int, ...]) -> int:
     """How many images to run at once outside training."""
     pixels = (1 << 19) * tf.distribute.get_strategy().num_replicas_in_sync

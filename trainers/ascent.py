@@ -68,7 +68,9 @@ class Ascent:
             return (tf.ensure_shape(points, images.shape),)
 
         _, origin = predict(images)
-        (points,) = tf.while_loop(lambda _: True, step, (images,), maximum_iterations=self.steps)
+        (points,) = tf.while_loop(
+            lambda _: True, parallel.loop_body(step), (images,), maximum_iterations=self.steps
+        )
         return tf.clip_by_value(points, 0.0, 1.0)
 
     def _bayesian_layers(self) -> list[keras.Layer]:

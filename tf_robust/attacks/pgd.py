@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_robust import parallel
 from tf_robust.errors import InputError
 from tf_robust.rng import Rng
 from tf_robust.threats import Threat
@@ -93,7 +94,7 @@ class PGD:
         start = self.threat.sample(images, rng, radius * self.noise) if self.noise else images
         points, nan = tf.while_loop(
             lambda *_: True,
-            ascend,
+            parallel.loop_body(ascend),
             (tf.ensure_shape(start, images.shape), tf.zeros(tf.shape(images)[:1], tf.bool)),
             maximum_iterations=self.steps if steps is None else steps,
         )

@@ -86,7 +86,10 @@ class Search(abc.ABC):
             return index + 1, {**state, **shaped}
 
         result: State = tf.while_loop(
-            lambda index, _: index < count, body, (0, state), parallel_iterations=1
+            lambda index, _: index < count,
+            parallel.loop_body(body),
+            (0, state),
+            parallel_iterations=1,
         )[1]
         return result
 

@@ -79,6 +79,6 @@ def _refuse_overlap(train: Pool, held_out: Pool) -> None:
     share = np.isin(fingerprints(held_out), fingerprints(train)).mean()
     if share > _NATURAL_DUPLICATES:
         raise InputError(
-            f"{share:.0%} of the held-out images of {held_out.name} are training images too. Supply "
-            "others, or leave them out to have some held out. `tf-robust check` lists duplicates."
+            f"{share:.0%} of the held-out images of {held_out.name} are training images too. "
+            "Supply others, or none to have some held out. `tf-robust check` lists duplicates."
         )
