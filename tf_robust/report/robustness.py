@@ -123,7 +123,7 @@ def _under_attack(results: Results) -> Iterator[Section]:
             rows.append([name, f"{removed:,}", Share(left / count)])
         tables.append(Table([str(result.threat), "Images removed", "Accuracy left"], rows))  # type: ignore[arg-type]
     if tables:
-        text = "Each attack gets only the images that the earlier ones failed to break."
+        text = "An image counts for the first attack that broke it. The largest counts come first."
         yield Section("What each attack removed", text, tables)
 
 
