@@ -112,7 +112,7 @@ class _Peaked(_Square):
         return {"candidate": self._spend(images, moves, problem["radius"])}
 
     def _sides(self, ideal: np.ndarray) -> np.ndarray:
-        return np.asarray(np.maximum(ideal, 3), int) | 1
+        return np.asarray(np.maximum(ideal, 3).astype(int) | 1)
 
     def _propose(
         self, images: tf.Tensor, radius: tf.Tensor, current: tf.Tensor, row: tf.Tensor

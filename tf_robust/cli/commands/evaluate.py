@@ -63,7 +63,7 @@ def run(options: SimpleNamespace) -> None:
 def _threats(norms: Sequence[str], radii: Sequence[str], model: Path) -> list[threats.Threat]:
     known = past_run.threats(model)
     if not radii:
-        chosen = [threats.parse(*pair) for pair in known or [("linf", "8/255")]]
+        chosen = [threats.parse(*pair) for pair in known or [("linf", 8 / 255)]]
         if norms and {threat.norm for threat in chosen} != {norm.lower() for norm in norms}:
             raise InputError(
                 f"--norm={norms[-1]} needs an --epsilon, such as 0.5 for l2 or 12 for l1."
