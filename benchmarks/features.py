@@ -26,9 +26,9 @@ from workloads import LARGE, SMALL, Workload
 import tf_robust
 from tf_robust import L1, L2, PGD, Linf, augment, models, optimizers, trainers
 from tf_robust.data import Pool, Stream
-from tf_robust.evaluation import Subject
-from tf_robust.evaluation.driver import Arsenal, Driver
+from tf_robust.evaluation.driver import AttackSet, Driver
 from tf_robust.evaluation.ledger import Ledger
+from tf_robust.network import OpenedModel
 
 ATTACK = PGD(Linf(4 / 255), steps=5)
 TRAINERS: dict[str, Callable[..., keras.Model]] = {
@@ -96,19 +96,19 @@ def _seconds_a_batch(trainer: keras.Model, load: Workload) -> tuple[float, float
 
 def attacks(load: Workload, folder: Path) -> Iterator[Row]:
     """One iteration on one image, at radii that no image falls to."""
-    classifier = Subject.of(load.model()).classifier(load.shape)
+    classifier = OpenedModel.of(load.model()).classifier(load.shape)
     pool = Pool.of(*load.arrays()).first(min(classifier.batch_size, 4 * load.batch_size))
     logits = classifier.logits_of(pool)
     labels, rows = logits.argmax(1).astype(np.int32), np.arange(len(pool))
 
     def work(driver: Driver, search: str, iterations: int, radius: float) -> int:
         targets = driver.rivals[:, -1] if search != "square" else -1
-        driver.run(search, getattr(driver.arsenal, search), iterations, rows, radius, targets)
+        driver.run(search, getattr(driver.attacks, search), iterations, rows, radius, targets)
         return iterations * len(rows)
 
     for threat in (Linf(1e-5), L2(1e-4), L1(1e-3)):
         ledger = Ledger(classifier, [threat], pool.floats(), labels, labels)
-        driver = Driver(ledger, Arsenal(classifier, threat), logits, offset=0, seed=0)
+        driver = Driver(ledger, AttackSet(classifier, threat), logits, offset=0, seed=0)
         for search, iterations in {"apgd": 10, "fab": 10, "square": 20}.items():
             run = functools.partial(work, driver, search, iterations, threat.epsilon)
             yield f"{search} in {threat.norm}, an iteration", run

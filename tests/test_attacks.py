@@ -5,9 +5,9 @@ import pytest
 
 from tf_robust import Linf, threats
 from tf_robust.attacks.apgd import CROSS_ENTROPY, DLR
-from tf_robust.evaluation import Subject
-from tf_robust.evaluation.driver import Arsenal, Driver
+from tf_robust.evaluation.driver import AttackSet, Driver
 from tf_robust.evaluation.ledger import Ledger
+from tf_robust.network import OpenedModel
 
 from . import helpers
 
@@ -15,10 +15,10 @@ NORMS = ["linf", "l2", "l1"]
 
 
 def driver_for(model, images, labels, threat):
-    classifier = Subject.of(model).classifier(images.shape[1:])
+    classifier = OpenedModel.of(model).classifier(images.shape[1:])
     logits = classifier.logits(images)
     ledger = Ledger(classifier, [threat], images, labels.astype(np.int32), logits.argmax(1))
-    return Driver(ledger, Arsenal(classifier, threat), logits, 0, 0)
+    return Driver(ledger, AttackSet(classifier, threat), logits, 0, 0)
 
 
 @pytest.mark.parametrize("norm", NORMS)
@@ -37,7 +37,7 @@ def test_an_attack_succeeds_just_beyond_the_true_distance_and_never_inside(
     model, images, labels = helpers.linear_problem(classes=2, count=8)
     truth = helpers.exact_distances(model, images, labels, norm)
     driver = driver_for(model, images, labels, threats.parse(norm, 0.5))
-    search, rows = getattr(driver.arsenal, attack), np.arange(8)
+    search, rows = getattr(driver.attacks, attack), np.arange(8)
     if norm != "linf" and attack == "square":
         slack = 5  # Its smooth patches cannot follow a gradient that is pure noise.
     elif norm == "l1" and "apgd" in attack:
@@ -52,7 +52,7 @@ def test_an_attack_succeeds_just_beyond_the_true_distance_and_never_inside(
 
 def test_apgd_checkpoints_are_the_published_ones():
     driver = driver_for(*helpers.linear_problem(), Linf(0.1))
-    assert np.flatnonzero(driver.arsenal.apgd.plan(100, None)[:, 0]).tolist() == [
+    assert np.flatnonzero(driver.attacks.apgd.plan(100, None)[:, 0]).tolist() == [
         22,
         41,
         57,
@@ -71,7 +71,7 @@ def test_an_example_fares_the_same_alone_and_in_a_batch():
     driver = driver_for(model, images, np.argmax(model(images), 1), Linf(0.002))
 
     def scores(rows):
-        return driver.run("APGD", driver.arsenal.short_apgd, 30, np.array(rows), 0.002)
+        return driver.run("APGD", driver.attacks.short_apgd, 30, np.array(rows), 0.002)
 
     together = scores(range(8))
     assert np.isfinite(together).sum() > 4

@@ -7,8 +7,8 @@ from PIL import Image, ImageEnhance, ImageOps
 
 from tf_robust import augment
 from tf_robust.augment import colour, geometry, operations
-from tf_robust.batch import Batch
-from tf_robust.rng import Rng
+from tf_robust.ground.batch import Batch
+from tf_robust.ground.rng import Rng
 
 PIXELS = (np.random.default_rng(0).beta(2, 4, (24, 24, 3)) * 255).astype(np.uint8)
 COPIES = tf.constant(np.repeat(PIXELS[None] / 255, 16, 0), tf.float32)

@@ -4,20 +4,10 @@ import pytest
 import scipy.stats
 import tensorflow as tf
 
-from tf_robust import (
-    L2,
-    InputError,
-    Linf,
-    augment,
-    evaluate,
-    export,
-    hardware,
-    models,
-    parallel,
-    threats,
-)
-from tf_robust.evaluation import Source, corrupted, journal
+from tf_robust import L2, InputError, Linf, augment, evaluate, export, models, threats
+from tf_robust.evaluation import Surrogate, corrupted, journal
 from tf_robust.evaluation.results import interval
+from tf_robust.runtime import hardware, parallel
 
 from . import helpers
 
@@ -151,7 +141,7 @@ def test_several_threats_transfer_and_the_true_count():
     chosen = [Linf(threat.epsilon * 2), L2(0.1), threat]
     opposite = helpers.linear(2, scale=-1)
     opposite.name = "opposite"
-    sources = [model, opposite, Source.instance_wise(helpers.linear(6))]
+    sources = [model, opposite, Surrogate.instance_wise(helpers.linear(6))]
     results = evaluate(model, images, labels, chosen, suite="fast", sources=sources, limit=500)
     assert results.to_dict()["examples"] == 24
     assert [result.threat for result in results.threats] == chosen

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tf_robust import MEADA, InputError, Standard, augment, files, losses, models, optimizers
+from tf_robust import MEADA, InputError, Standard, augment, losses, models, optimizers
 from tf_robust.data import Pool
+from tf_robust.ground import files
 from tf_robust.trainers import PAR
 
 from . import helpers

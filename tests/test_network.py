@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from keras import layers
 
 from tf_robust import InputError, models
+from tf_robust.ground.rng import Rng
 from tf_robust.network import Network, all_layers, pixels_of, stored
 from tf_robust.network.backward import Backward
-from tf_robust.rng import Rng
 
 from . import helpers
 

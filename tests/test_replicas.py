@@ -15,7 +15,7 @@ from tf_robust import (
     evaluate,
     models,
 )
-from tf_robust.rng import Rng
+from tf_robust.ground.rng import Rng
 from tf_robust.trainers import Outcome
 
 from . import helpers

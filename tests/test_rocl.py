@@ -5,9 +5,9 @@ import tensorflow as tf
 
 from tf_robust import PGD, InputError, LinearProbe, Linf, RoCL, Standard, augment, export, models
 from tf_robust.attacks.instance import instance_loss
-from tf_robust.contrastive import Contrastive, Embedded, unit
+from tf_robust.ground.rng import Rng
+from tf_robust.losses.contrastive import Contrastive, Embedded, unit
 from tf_robust.network import stored
-from tf_robust.rng import Rng
 
 from . import helpers
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tf_robust import FGSM, L1, L2, NFGSM, PGD, InputError, Linf, losses, threats
+from tf_robust.ground.rng import Rng
 from tf_robust.network import Network
-from tf_robust.rng import Rng
 
 from . import helpers
 

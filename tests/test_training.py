@@ -19,8 +19,8 @@ from tf_robust import (
     optimizers,
     schedules,
 )
-from tf_robust.batch import Batch
-from tf_robust.rng import Rng
+from tf_robust.ground.batch import Batch
+from tf_robust.ground.rng import Rng
 from tf_robust.trainers import KeepBest
 
 from . import helpers

@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 
-from tf_robust import cluster
+from tf_robust.runtime import cluster
 
 from . import replicated
 

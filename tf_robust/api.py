@@ -2,8 +2,8 @@
 
 from tf_robust.attacks import FGSM, NFGSM, PGD
 from tf_robust.data import load, mix
-from tf_robust.errors import InputError
 from tf_robust.evaluation import Results, evaluate
+from tf_robust.ground.errors import InputError
 from tf_robust.proxies import Sampler, rank
 from tf_robust.report import write_report
 from tf_robust.schedules import Ramp

@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from tf_robust import losses
 from tf_robust.attacks.pgd import PGD, LossFn
-from tf_robust.batch import Batch
-from tf_robust.errors import InputError
+from tf_robust.ground.batch import Batch
+from tf_robust.ground.errors import InputError
+from tf_robust.ground.rng import Rng
 from tf_robust.network import LogitsFn
-from tf_robust.rng import Rng
 from tf_robust.schedules import Ramp
 from tf_robust.trainers import awp, replicas
 from tf_robust.trainers.base import Outcome, Trainer

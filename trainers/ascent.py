@@ -7,11 +7,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_robust import losses, models, parallel
+from tf_robust import losses, models, runtime
 from tf_robust.attacks.pgd import input_gradient
 from tf_robust.data import Pool
+from tf_robust.ground.rng import Rng
 from tf_robust.network import Network, passes
-from tf_robust.rng import Rng
+from tf_robust.runtime import parallel
 from tf_robust.threats import finite
 
 
@@ -37,7 +38,7 @@ class Ascent:
     def over(self, pool: Pool, seed: tuple[int, int]) -> Iterator[np.ndarray]:
         """The harder version of every image, in order, as float32."""
         compiled = parallel.Compiled(self._climb)
-        size = max(parallel.batch_size(pool.image_shape) // self._draw_count(), 8)
+        size = max(runtime.current().images_at_once(pool.image_shape) // self._draw_count(), 8)
         for rows in pool.chunks(size):
             yield compiled(
                 (pool.floats(rows), pool.require_labels()[rows]), np.array(seed, np.int32)

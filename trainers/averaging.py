@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 
 
 class Averaging(keras.callbacks.Callback):  # type: ignore[misc]

@@ -6,13 +6,14 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import keras
 import tensorflow as tf
 
-from tf_robust import hardware, losses, models, parallel
+from tf_robust import losses, models, runtime
 from tf_robust.augment import Chain
-from tf_robust.batch import Batch, to_floats
 from tf_robust.data import datasets
-from tf_robust.errors import InputError
+from tf_robust.ground.batch import Batch, to_floats
+from tf_robust.ground.errors import InputError
+from tf_robust.ground.rng import Rng
 from tf_robust.network import Network, all_layers, pixels_of
-from tf_robust.rng import Rng
+from tf_robust.runtime import parallel
 from tf_robust.trainers import replicas
 from tf_robust.trainers.averaging import Averaging
 from tf_robust.trainers.feed import Feed
@@ -70,7 +71,7 @@ class Trainer(Fitting):
             raise InputError(f"label_smoothing must lie in [0, 1), not {label_smoothing}.")
         self.model, self.pixels, self.augment = model, pixels, Chain(augment)
         self.label_smoothing, self.average_decay = label_smoothing, average_decay
-        self.fast_dtype, self.synchronized = hardware.compute_dtype(precision), synchronized
+        self.fast_dtype, self.synchronized = runtime.current().dtype(precision), synchronized
         self.scores = Scores()
         self._averaging: Averaging | None = None
         self._jit_parts = self._fuse_update = False
@@ -139,7 +140,7 @@ class Trainer(Fitting):
         """As in Keras, but the trainer defines the loss, and "auto" means XLA on any GPU."""
         if loss is not None:
             raise InputError(f"{type(self).__name__} defines the loss. Pass compile() no loss.")
-        wanted = hardware.has_gpu() if jit_compile == "auto" else bool(jit_compile)
+        wanted = runtime.current().compiles if jit_compile == "auto" else bool(jit_compile)
         wanted = wanted and not options.get("run_eagerly")
         single = self.distribute_strategy.num_replicas_in_sync == 1
         layers_compile = all(layer.supports_jit for layer in all_layers(self))

@@ -13,8 +13,9 @@ from typing import Any, Protocol
 import keras
 import numpy as np
 
-from tf_robust import cluster, files
-from tf_robust.errors import InputError
+from tf_robust.ground import files
+from tf_robust.ground.errors import InputError
+from tf_robust.runtime import cluster
 from tf_robust.trainers.fitting import Fitting, State
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_robust.data import datasets, stream
 from tf_robust.data.pool import Pool
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 
 DEFAULT_BATCH_SIZE = 128
 

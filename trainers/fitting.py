@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_robust.data import datasets, splits
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 from tf_robust.trainers.feed import Feed, weighted_by_class
 
 State = dict[str, np.ndarray]

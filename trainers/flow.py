@@ -5,11 +5,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_robust import rows
-from tf_robust.batch import Batch
-from tf_robust.errors import InputError
+from tf_robust.ground import rows
+from tf_robust.ground.batch import Batch
+from tf_robust.ground.errors import InputError
+from tf_robust.ground.rng import Rng
 from tf_robust.network import Runner
-from tf_robust.rng import Rng
 from tf_robust.trainers.base import Outcome, Trainer
 
 _LEAST_NOISE = 0.2

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 from tf_robust.trainers.scores import Scores
 
 

@@ -9,10 +9,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_robust import models, parallel
+from tf_robust import models, runtime
 from tf_robust.data import Pool
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 from tf_robust.network import Network, logits, on_unit_pixels
+from tf_robust.runtime import parallel
 from tf_robust.trainers.feed import Feed
 from tf_robust.trainers.standard import Standard
 
@@ -53,6 +54,6 @@ class LinearProbe(Standard):
             encode = parallel.Compiled(self._features)
             parts = [
                 encode(pool.floats(rows))
-                for rows in pool.chunks(parallel.batch_size(pool.image_shape))
+                for rows in pool.chunks(runtime.current().images_at_once(pool.image_shape))
             ]
         return dataclasses.replace(pool, images=np.concatenate(parts)[:, None, None])

@@ -1,8 +1,8 @@
 """Adversarial training (Madry et al. 2018)."""
 
 from tf_robust import losses
-from tf_robust.batch import Batch
-from tf_robust.rng import Rng
+from tf_robust.ground.batch import Batch
+from tf_robust.ground.rng import Rng
 from tf_robust.trainers.adversarial import AdversarialTrainer
 from tf_robust.trainers.base import Outcome
 

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from tf_robust import losses
 from tf_robust.attacks.pgd import PGD
-from tf_robust.batch import Batch
-from tf_robust.rng import Rng
+from tf_robust.ground.batch import Batch
+from tf_robust.ground.rng import Rng
 from tf_robust.trainers.adversarial import AdversarialTrainer
 from tf_robust.trainers.base import Outcome
 

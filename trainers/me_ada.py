@@ -11,11 +11,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from tf_robust import cluster, files, models
+from tf_robust import models
 from tf_robust.data import Pool, Stream, storage
 from tf_robust.data.pool import join
-from tf_robust.errors import InputError
+from tf_robust.ground import files
+from tf_robust.ground.errors import InputError
 from tf_robust.network import logits
+from tf_robust.runtime import cluster
 from tf_robust.trainers.ascent import Ascent
 from tf_robust.trainers.feed import Feed
 from tf_robust.trainers.standard import Standard

@@ -6,10 +6,10 @@ import keras
 import tensorflow as tf
 
 from tf_robust import losses
-from tf_robust.batch import Batch
-from tf_robust.errors import InputError
+from tf_robust.ground.batch import Batch
+from tf_robust.ground.errors import InputError
+from tf_robust.ground.rng import Rng
 from tf_robust.network import all_layers, logits
-from tf_robust.rng import Rng
 from tf_robust.trainers.base import Outcome, Trainer
 
 

@@ -3,7 +3,7 @@
 import keras
 import tensorflow as tf
 
-from tf_robust import cluster
+from tf_robust.runtime import cluster
 
 
 def replica_id() -> tf.Tensor:

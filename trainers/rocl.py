@@ -9,11 +9,11 @@ from tf_robust import models
 from tf_robust.attacks.instance import instance_loss
 from tf_robust.attacks.pgd import PGD
 from tf_robust.augment import SimCLRViews
-from tf_robust.batch import Batch
-from tf_robust.contrastive import Contrastive, Embedded, unit
-from tf_robust.errors import InputError
+from tf_robust.ground.batch import Batch
+from tf_robust.ground.errors import InputError
+from tf_robust.ground.rng import Rng
+from tf_robust.losses.contrastive import Contrastive, Embedded, unit
 from tf_robust.network import logits
-from tf_robust.rng import Rng
 from tf_robust.schedules import Ramp
 from tf_robust.trainers import replicas
 from tf_robust.trainers.base import Outcome, Trainer

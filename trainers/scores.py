@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_robust.batch import Batch
+from tf_robust.ground.batch import Batch
 from tf_robust.trainers import replicas
 
 

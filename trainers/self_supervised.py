@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from tf_robust import losses, models
 from tf_robust.attacks.pgd import PGD
-from tf_robust.batch import Batch
-from tf_robust.contrastive import Contrastive, unit
+from tf_robust.ground.batch import Batch
+from tf_robust.ground.rng import Rng
+from tf_robust.losses.contrastive import Contrastive, unit
 from tf_robust.network import logits
-from tf_robust.rng import Rng
 from tf_robust.trainers.adversarial import AdversarialTrainer
 from tf_robust.trainers.base import Outcome
 from tf_robust.trainers.rocl import across_replicas

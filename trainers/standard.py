@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from tf_robust import losses
 from tf_robust.augment import Chain
-from tf_robust.batch import Batch
-from tf_robust.rng import Rng
+from tf_robust.ground.batch import Batch
+from tf_robust.ground.rng import Rng
 from tf_robust.trainers.base import Outcome, Trainer
 
 

@@ -7,9 +7,9 @@ import keras
 
 from tf_robust import losses
 from tf_robust.attacks.pgd import PGD, LossFn
-from tf_robust.batch import Batch
+from tf_robust.ground.batch import Batch
+from tf_robust.ground.rng import Rng
 from tf_robust.network import LogitsFn
-from tf_robust.rng import Rng
 from tf_robust.trainers.adversarial import AdversarialTrainer
 from tf_robust.trainers.base import Outcome
 

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_robust import losses, rows
+from tf_robust import losses
 from tf_robust.attacks.pgd import input_gradient
-from tf_robust.attacks.search import Noise, Search, State, keep_better
+from tf_robust.attacks.search import Noise, Search, SearchState, keep_better
+from tf_robust.ground import rows
 from tf_robust.network import LogitsFn
 from tf_robust.threats import L1, Linf, Threat, finite
 
@@ -38,7 +39,7 @@ class _APGD(Search):
         super().__init__(*search, fused=fused)
         self._draws, self._scale_free = draws, scale_free
 
-    def step(self, logits_fn: LogitsFn, state: State, row: tf.Tensor) -> State:
+    def step(self, logits_fn: LogitsFn, state: SearchState, row: tf.Tensor) -> SearchState:
         def draw() -> tuple[tf.Tensor, ...]:
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(state["point"])
@@ -55,13 +56,18 @@ class _APGD(Search):
                 maximum_iterations=self._draws - 1,
             )
             seen = tuple(value / self._draws for value in sums)
-        changes: State = self.fuse(self._move)(state, row, *seen)
+        changes: SearchState = self.fuse(self._move)(state, row, *seen)
         return changes
 
     @abc.abstractmethod
     def _move(
-        self, state: State, row: tf.Tensor, loss: tf.Tensor, gradient: tf.Tensor, margin: tf.Tensor
-    ) -> State:
+        self,
+        state: SearchState,
+        row: tf.Tensor,
+        loss: tf.Tensor,
+        gradient: tf.Tensor,
+        margin: tf.Tensor,
+    ) -> SearchState:
         """Takes in what the model says at `point`, and moves on from there."""
 
     def _judge(
@@ -85,7 +91,7 @@ class _APGD(Search):
         return tf.where(targets >= 0, targeted, tf.where(targets == DLR, untargeted, entropy))
 
 
-def _first_entries(point: tf.Tensor) -> State:
+def _first_entries(point: tf.Tensor) -> SearchState:
     lowest = np.full(len(point), -np.inf, np.float32)
     return {
         "point": point,
@@ -95,7 +101,7 @@ def _first_entries(point: tf.Tensor) -> State:
     }
 
 
-def _keep_best(state: State, loss: tf.Tensor, gradient: tf.Tensor) -> State:
+def _keep_best(state: SearchState, loss: tf.Tensor, gradient: tf.Tensor) -> SearchState:
     better = loss > state["best_loss"]
     return {
         "best": rows.select(better, state["point"], state["best"]),
@@ -118,7 +124,7 @@ class _Dense(_APGD):
             at += interval
         return plan
 
-    def start(self, problem: State, noise: Noise) -> State:
+    def start(self, problem: SearchState, noise: Noise) -> SearchState:
         images, radius = problem["images"], problem["radius"]
         shape = images.shape[1:]
         if isinstance(self.threat, Linf):
@@ -140,8 +146,13 @@ class _Dense(_APGD):
         }
 
     def _move(
-        self, state: State, row: tf.Tensor, loss: tf.Tensor, gradient: tf.Tensor, margin: tf.Tensor
-    ) -> State:
+        self,
+        state: SearchState,
+        row: tf.Tensor,
+        loss: tf.Tensor,
+        gradient: tf.Tensor,
+        margin: tf.Tensor,
+    ) -> SearchState:
         interval, first = row[0], row[1]
         checkpoint = interval > 0
         best = _keep_best(state, loss, gradient)
@@ -187,15 +198,20 @@ class _Sparse(_APGD):
                 plan.append((size, following, index == 0, index > 0 and index % every == 0))
         return np.array(plan, float)
 
-    def start(self, problem: State, noise: Noise) -> State:
+    def start(self, problem: SearchState, noise: Noise) -> SearchState:
         images, radius = tf.constant(problem["images"]), problem["radius"]
         rays = np.stack([rng.standard_normal(tuple(images.shape[1:]), np.float32) for rng in noise])
         point = self.threat.project(images + rays, images, 3 * radius)
         return {**_first_entries(point), "step": radius, "support": np.ones_like(radius)}
 
     def _move(
-        self, state: State, row: tf.Tensor, loss: tf.Tensor, gradient: tf.Tensor, margin: tf.Tensor
-    ) -> State:
+        self,
+        state: SearchState,
+        row: tf.Tensor,
+        loss: tf.Tensor,
+        gradient: tf.Tensor,
+        margin: tf.Tensor,
+    ) -> SearchState:
         images, radius = state["images"], state["radius"] * row[0]
         ending, beginning, checkpoint = row[1] < row[0], row[2] > 0, row[3] > 0
         best = _keep_best(state, loss, gradient)

@@ -3,9 +3,10 @@
 import numpy as np
 import tensorflow as tf
 
-from tf_robust import losses, rows
+from tf_robust import losses
 from tf_robust.attacks.pgd import input_gradient
-from tf_robust.attacks.search import Noise, Search, State, keep_better
+from tf_robust.attacks.search import Noise, Search, SearchState, keep_better
+from tf_robust.ground import rows
 from tf_robust.network import LogitsFn
 from tf_robust.threats import finite
 
@@ -23,10 +24,10 @@ class FAB(Search):
     def plan(self, iterations: int, rng: np.random.Generator) -> np.ndarray:
         return np.zeros((iterations, 1))
 
-    def start(self, problem: State, noise: Noise) -> State:
+    def start(self, problem: SearchState, noise: Noise) -> SearchState:
         return {"point": problem["images"]}
 
-    def step(self, logits_fn: LogitsFn, state: State, row: tf.Tensor) -> State:
+    def step(self, logits_fn: LogitsFn, state: SearchState, row: tf.Tensor) -> SearchState:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(state["point"])
             logits = logits_fn(state["point"])
@@ -34,7 +35,7 @@ class FAB(Search):
         contrast = tf.one_hot(state["targets"], classes) - tf.one_hot(state["labels"], classes)
         normal = input_gradient(tape, logits, state["point"], contrast)
         point = self.fuse(self._cross)(state["point"], state["images"], normal, logits * contrast)
-        changes: State = self.fuse(self._settle)(state, point, logits_fn(point))
+        changes: SearchState = self.fuse(self._settle)(state, point, logits_fn(point))
         return changes
 
     def _cross(
@@ -49,7 +50,7 @@ class FAB(Search):
         crossed = (1 - pull) * (point + _OVERSHOOT * near) + pull * (images + _OVERSHOOT * far)
         return tf.clip_by_value(crossed, 0.0, 1.0)
 
-    def _settle(self, state: State, point: tf.Tensor, logits: tf.Tensor) -> State:
+    def _settle(self, state: SearchState, point: tf.Tensor, logits: tf.Tensor) -> SearchState:
         margin = losses.margin(logits, state["labels"])
         move = point - state["images"]
         slack = state["radius"] - tf.reshape(self.threat.length(move), [-1])

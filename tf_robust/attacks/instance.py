@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from tf_robust.attacks.pgd import LossFn
-from tf_robust.contrastive import Contrastive, Embedded, unit
+from tf_robust.losses.contrastive import Contrastive, Embedded, unit
 from tf_robust.network import LogitsFn
 
 

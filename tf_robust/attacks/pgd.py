@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_robust import parallel
-from tf_robust.errors import InputError
-from tf_robust.rng import Rng
+from tf_robust.ground.errors import InputError
+from tf_robust.ground.rng import Rng
+from tf_robust.runtime import parallel
 from tf_robust.threats import Threat
 
 LossFn = Callable[[tf.Tensor], tf.Tensor]

@@ -10,11 +10,12 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from tf_robust import parallel, rows
+from tf_robust.ground import rows
 from tf_robust.network import LogitsFn
+from tf_robust.runtime import parallel
 from tf_robust.threats import Threat
 
-State = dict[str, Any]
+SearchState = dict[str, Any]
 """Arrays with a row an example. Images are flat, which XLA's CPU code needs to run at full speed.
 
 Every search has these:
@@ -51,41 +52,41 @@ class Search(abc.ABC):
         """A row of numbers for each step: whatever it needs that all examples share."""
 
     @abc.abstractmethod
-    def start(self, problem: State, noise: Noise) -> State:
+    def start(self, problem: SearchState, noise: Noise) -> SearchState:
         """The further entries of the first state."""
 
     @abc.abstractmethod
-    def step(self, logits_fn: LogitsFn, state: State, row: tf.Tensor) -> State:
+    def step(self, logits_fn: LogitsFn, state: SearchState, row: tf.Tensor) -> SearchState:
         """One iteration. Returns the entries that change."""
 
-    def begin(self, problem: State, noise: Noise) -> State:
+    def begin(self, problem: SearchState, noise: Noise) -> SearchState:
         problem = {**problem, "images": problem["images"].reshape(len(problem["labels"]), -1)}
         score = np.full(len(problem["labels"]), -np.inf, np.float32)
         state = {**problem, "candidate": problem["images"], "score": score}
         return {name: np.asarray(v) for name, v in (state | self.start(problem, noise)).items()}
 
-    def advance(self, state: State, plan: np.ndarray) -> State:
+    def advance(self, state: SearchState, plan: np.ndarray) -> SearchState:
         """Runs the rows of `plan`, of which there are at most `longest_chunk`."""
         padded = np.zeros((self.longest_chunk, plan.shape[1]), np.float32)
         padded[: len(plan)] = plan
-        result: State = self._chunk(state, padded, np.int32(len(plan)))
+        result: SearchState = self._chunk(state, padded, np.int32(len(plan)))
         return result
 
     def fuse(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return parallel.fuse(function, self._fused)
 
-    def _run_chunk(self, state: State, plan: tf.Tensor, count: tf.Tensor) -> State:
+    def _run_chunk(self, state: SearchState, plan: tf.Tensor, count: tf.Tensor) -> SearchState:
         model = self._frozen()
 
         def logits_fn(flat: tf.Tensor) -> tf.Tensor:
             return model(tf.reshape(flat, [-1, *self.shape]))
 
-        def body(index: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+        def body(index: tf.Tensor, state: SearchState) -> tuple[tf.Tensor, SearchState]:
             changes = self.step(logits_fn, state, plan[index])
             shaped = {name: tf.ensure_shape(v, state[name].shape) for name, v in changes.items()}
             return index + 1, {**state, **shaped}
 
-        result: State = tf.while_loop(
+        result: SearchState = tf.while_loop(
             lambda index, _: index < count,
             parallel.loop_body(body),
             (0, state),
@@ -94,7 +95,7 @@ class Search(abc.ABC):
         return result
 
 
-def keep_better(state: State, points: tf.Tensor, score: tf.Tensor) -> State:
+def keep_better(state: SearchState, points: tf.Tensor, score: tf.Tensor) -> SearchState:
     """The `candidate` and `score` entries after seeing `points`."""
     better = score > state["score"]
     return {

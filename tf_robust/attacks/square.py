@@ -6,8 +6,9 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from tf_robust import hardware, losses, rows
-from tf_robust.attacks.search import Noise, Search, State, keep_better
+from tf_robust import losses, runtime
+from tf_robust.attacks.search import Noise, Search, SearchState, keep_better
+from tf_robust.ground import rows
 from tf_robust.network import LogitsFn
 from tf_robust.threats import L1, Linf, Threat
 
@@ -40,15 +41,17 @@ class _Square(Search):
         signs = rng.choice([-1, 1], (channels + 1, iterations + 1))
         return np.column_stack([sides, *corners, *signs])
 
-    def step(self, logits_fn: LogitsFn, state: State, row: tf.Tensor) -> State:
+    def step(self, logits_fn: LogitsFn, state: SearchState, row: tf.Tensor) -> SearchState:
         proposal = self.fuse(self._propose)(
             state["images"], state["radius"], state["candidate"], row
         )
         best = {name: state[name] for name in ("candidate", "score", "labels")}
-        changes: State = self.fuse(_judge)(best, proposal, self._query(logits_fn, proposal, state))
+        changes: SearchState = self.fuse(_judge)(
+            best, proposal, self._query(logits_fn, proposal, state)
+        )
         return changes
 
-    def _query(self, logits_fn: LogitsFn, proposal: tf.Tensor, state: State) -> tf.Tensor:
+    def _query(self, logits_fn: LogitsFn, proposal: tf.Tensor, state: SearchState) -> tf.Tensor:
         return logits_fn(proposal)
 
     def _sides(self, ideal: np.ndarray) -> np.ndarray:
@@ -66,7 +69,7 @@ class _Square(Search):
 class _Flat(_Square):
     """ℓ∞: starts from vertical stripes, and sets each square to one corner of the ball."""
 
-    def start(self, problem: State, noise: Noise) -> State:
+    def start(self, problem: SearchState, noise: Noise) -> SearchState:
         height, width, channels = self.shape
         stripes = np.stack([rng.choice([-1, 1], width * channels) for rng in noise])
         moves = problem["radius"][:, None] * np.tile(stripes.astype(np.float32), height)
@@ -80,9 +83,9 @@ class _Flat(_Square):
         corner = tf.clip_by_value(images + radius[:, None] * signs, 0.0, 1.0)
         return tf.where(signs != 0, corner, current)
 
-    def _query(self, logits_fn: LogitsFn, proposal: tf.Tensor, state: State) -> tf.Tensor:
+    def _query(self, logits_fn: LogitsFn, proposal: tf.Tensor, state: SearchState) -> tf.Tensor:
         """In grey images many squares are at their corner already, and need no second look."""
-        if self.shape[-1] > 1 or hardware.has_gpu():
+        if self.shape[-1] > 1 or runtime.current().compiles:
             return logits_fn(proposal)
         fresh = tf.reduce_any(proposal != state["candidate"], 1) | tf.math.is_inf(state["score"])
         asked = tf.where(fresh | (tf.range(tf.size(fresh)) == 0))
@@ -95,7 +98,7 @@ class _Flat(_Square):
 class _Peaked(_Square):
     """ℓ2 and ℓ1: moves one window's share of the budget into a two-signed peak in another."""
 
-    def start(self, problem: State, noise: Noise) -> State:
+    def start(self, problem: SearchState, noise: Noise) -> SearchState:
         height, width, channels = self.shape
         side = max(min(height, width) // 5, 1)
         tiles = (height // side, width // side)
@@ -168,7 +171,7 @@ class _Peaked(_Square):
         return unit(half(down, side // 2) - half(down - side // 2, side - side // 2))
 
 
-def _judge(best: State, proposal: tf.Tensor, logits: tf.Tensor) -> State:
+def _judge(best: SearchState, proposal: tf.Tensor, logits: tf.Tensor) -> SearchState:
     return keep_better(best, proposal, losses.margin(logits, best["labels"]))
 
 

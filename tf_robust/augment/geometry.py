@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_robust.augment.base import ImageAugmentation, sometimes
-from tf_robust.rng import Rng
+from tf_robust.ground.rng import Rng
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from tf_robust import rows
 from tf_robust.augment import colour
 from tf_robust.augment.geometry import warp
+from tf_robust.ground import rows
 
 
 def apply_each(

@@ -4,13 +4,13 @@ import dataclasses
 
 import tensorflow as tf
 
-from tf_robust import rows
 from tf_robust.augment.base import Augmentation, Chain, ImageAugmentation
 from tf_robust.augment.colour import ColorJitter, Grayscale
 from tf_robust.augment.geometry import Flip, ResizedCrop
 from tf_robust.augment.operations import apply_each
-from tf_robust.batch import Batch
-from tf_robust.rng import Rng
+from tf_robust.ground import rows
+from tf_robust.ground.batch import Batch
+from tf_robust.ground.rng import Rng
 
 # Pairs of (operation, probability, magnitude from 0 to 9), as Cubuk et al. 2019 found for CIFAR-10.
 _CIFAR_POLICY = (

@@ -10,9 +10,9 @@ import tensorflow as tf
 from tf_robust import losses
 from tf_robust.augment import colour, geometry
 from tf_robust.augment.base import ImageAugmentation
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
+from tf_robust.ground.rng import Rng
 from tf_robust.network.logits import as_logits
-from tf_robust.rng import Rng
 
 _KINDS: dict[str, Any] = {
     name: kind

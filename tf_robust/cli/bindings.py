@@ -14,7 +14,7 @@ import gin
 from gin import config_parser
 
 from tf_robust.cli import bundled, own_code
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 
 
 class Key(NamedTuple):

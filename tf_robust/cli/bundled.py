@@ -4,7 +4,7 @@ import difflib
 from importlib import resources
 from pathlib import Path
 
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 
 FOLDER = Path(str(resources.files("tf_robust") / "configs"))
 

@@ -8,14 +8,15 @@ from typing import Any
 
 import keras
 
-from tf_robust import cluster, evaluation, report, serving
+from tf_robust import evaluation, report, serving
 from tf_robust.cli import console, past_run, shared
 from tf_robust.cli.experiment import Experiment
 from tf_robust.cli.inputs import Inputs
 from tf_robust.cli.training import Training
 from tf_robust.data import Pool, shards, splits
-from tf_robust.evaluation import Results, Subject
-from tf_robust.network import stored
+from tf_robust.evaluation import Results
+from tf_robust.network import OpenedModel, stored
+from tf_robust.runtime import cluster
 from tf_robust.serving.saved_model import versions
 from tf_robust.trainers import MEADA
 
@@ -40,7 +41,7 @@ def finish(
 ) -> None:
     """Every worker evaluates, and the chief writes."""
     network, test, served = inputs.network, inputs.splits.test, workdir / "saved_model"
-    subject = Subject(
+    opened = OpenedModel(
         classifier, f"{classifier.name} ({workdir})", network.image_shape, network.classes
     )
     # Saving happens outside the strategy, whose scope would wait for the other workers.
@@ -49,12 +50,12 @@ def finish(
         stored.save(dataclasses.replace(network, model=classifier), workdir / "model.keras")
         shards.record_seen(workdir, splits.compared(inputs.splits.train))
         if not versions(served):
-            serving.export(subject, served, images=test)
+            serving.export(opened, served, images=test)
 
-    def measure(title: str, subject: Subject, images: Pool | None, **options: Any) -> Results:
+    def measure(title: str, opened: OpenedModel, images: Pool | None, **options: Any) -> Results:
         with strategy.scope(), console.progress(title) as tell:
             return evaluation.evaluate(
-                subject,
+                opened,
                 images,
                 threats=experiment.threats or (),
                 suite=experiment.suite,
@@ -66,11 +67,11 @@ def finish(
             )
 
     further = {"shifts": inputs.shifts, "corruptions": experiment.corruptions}
-    results = measure("Evaluate", subject, test, distances=shared.CURVE_IMAGES, **further)
+    results = measure("Evaluate", opened, test, distances=shared.CURVE_IMAGES, **further)
     before = on_proxy = None
     if inputs.original:
         with strategy.scope():
-            original = Subject.of(inputs.original, inputs.pixels)
+            original = OpenedModel.of(inputs.original, inputs.pixels)
         original = dataclasses.replace(original, classes=network.classes)
         before = measure("Evaluate the original", original, test, **further)
         if results.robust_accuracy < before.robust_accuracy:
@@ -78,7 +79,7 @@ def finish(
         if inputs.splits.test_is_drawn:
             results.warnings.append(_MAY_HAVE_SEEN)
     if inputs.proxy_test:
-        on_proxy = measure("Evaluate on the proxy", subject, inputs.proxy_test)
+        on_proxy = measure("Evaluate on the proxy", opened, inputs.proxy_test)
     if not cluster.is_chief():
         return
     extra = [

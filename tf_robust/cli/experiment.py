@@ -7,28 +7,23 @@ from typing import Any
 import gin
 
 from tf_robust.attacks import PGD
-from tf_robust.errors import InputError
+from tf_robust.data.opening import DataSettings
+from tf_robust.ground.errors import InputError
 from tf_robust.schedules import Ramp, Schedule
 from tf_robust.threats import Threat
 
 
 @gin.configurable(module="tf_robust")
 @dataclasses.dataclass
-class Experiment:
+class Experiment(DataSettings):
     """The data, the network and the closing evaluation. docs/configs.md describes each field."""
 
-    data: str | Sequence[str] | None = None
-    examples: int | None = None
-    only_classes: Sequence[int] = ()
-    test_data: str | None = None
     proxy: Sequence[str] = ()
     proxy_test_examples: int | None = None
     model: str = "resnet18"
     pixels: str | None = None
     new_head: bool = False
     bayesian: bool = False
-    image_size: int | None = None
-    channels: int | None = None
     stages: Sequence[str] = ()
     seed: int = 0
     smoothing: Callable[..., Any] | None = None

@@ -12,10 +12,10 @@ from typing import Any
 
 import gin
 
-from tf_robust import files
 from tf_robust.cli import shared
 from tf_robust.cli.options import COMMANDS
-from tf_robust.errors import InputError
+from tf_robust.ground import files
+from tf_robust.ground.errors import InputError
 
 _MOST_TRIALS = 10_000
 _FLAGS = COMMANDS["train"].flags()

@@ -5,17 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import gin
-import numpy as np
 
 from tf_robust import data, models
 from tf_robust.cli.experiment import Experiment
-from tf_robust.data import Pool, Splits, listing, mixing
-from tf_robust.errors import InputError
-from tf_robust.evaluation.subject import keras_file
+from tf_robust.data import Pool, Splits, mixing
+from tf_robust.data.opening import class_count, open_splits
+from tf_robust.ground.errors import InputError
 from tf_robust.network import Network, pixels_of, stored
+from tf_robust.network.opened import keras_file
 from tf_robust.network.stored import Stored
-
-_MOST_CLASSES = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,37 +90,6 @@ def open_inputs(experiment: Experiment) -> Inputs:
     )
 
 
-def open_splits(experiment: Experiment, shape: Sequence[int] | None = None) -> Splits:
-    """The training, validation and test images, in `shape` or as the experiment asks."""
-    if not experiment.data:
-        raise InputError(
-            "This config names no data. Add --data: class folders, an .npz file or a TFDS name."
-        )
-    side = experiment.image_size
-    if shape and side not in (None, shape[0]):
-        raise InputError(
-            f"The model takes images of shape {tuple(shape)}, so --image_size cannot be {side}."
-        )
-    if shape is None and side and experiment.channels:
-        shape = (side, side, experiment.channels)
-    source = _without_test_domain(experiment.data, experiment.test_data)
-    splits = data.load(source, shape)
-    if shape is None and (side or experiment.channels):
-        height, width, channels = splits.train.image_shape
-        splits = data.load(source, (side or height, side or width, experiment.channels or channels))
-    train = splits.train
-    if experiment.test_data:
-        test = data.load(experiment.test_data, train.image_shape).for_testing()
-        test.require_labels()
-        if train.labels is not None:
-            test = test.aligned(class_count(splits.train), train.classes)
-        splits = dataclasses.replace(splits, test=test)
-    splits = dataclasses.replace(splits, train=splits.train.first(experiment.examples))
-    splits = splits.completed(need_test=train.labels is not None)
-    only = experiment.only_classes
-    return splits.map(lambda pool: pool.only(only)) if only else splits
-
-
 def open_shifts(sources: Sequence[str], shape: Sequence[int] | None) -> dict[str, Pool]:
     """Each source's test images, named after its file."""
     pools = {name: data.load(s, shape).for_testing() for name, s in short_names(sources).items()}
@@ -147,16 +114,6 @@ def _open_proxy(source: str, experiment: Experiment, splits: Splits) -> Pool:
     return pool
 
 
-def _without_test_domain(source: str | Sequence[str], test: str | None) -> data.Source:
-    """Test data that is one folder of `source` is a domain to leave out. The rest are pooled."""
-    if (
-        not (test and isinstance(source, str))
-        or Path(test).resolve().parent != Path(source).resolve()
-    ):
-        return source
-    return listing.other_domains(Path(test).resolve()) or source
-
-
 def is_builder(name: str) -> bool:
     if name in models.ZOO:
         return True
@@ -175,19 +132,3 @@ def _model_file(name: str) -> Path:
     if (path / "encoder.keras").exists() and not (path / "model.keras").exists():
         return path / "encoder.keras"
     return keras_file(path)
-
-
-def class_count(train: Pool) -> int:
-    count = train.class_count
-    if not 2 <= count <= _MOST_CLASSES:
-        raise InputError(
-            f"The labels of {train.name} imply {count:,} classes. A classifier needs 2 to "
-            f"{_MOST_CLASSES:,}, numbered from 0."
-        )
-    present = np.unique(train.require_labels())
-    if 2 * len(present) < count:
-        raise InputError(
-            f"The labels of {train.name} run up to {count - 1}, but take only "
-            f"{len(present)} values. Number the classes from 0, and remove unlabelled images."
-        )
-    return count

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from absl import app, flags
 
 from tf_robust.cli.options import COMMANDS
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 
 _HELP = {"-h", "--help", "-help", "--helpfull", "--helpshort"}
 

@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-from tf_robust import files
+from tf_robust.ground import files
 
 FOLDER = "code"
 """Where a run folder keeps its copies, for its `config.gin` to import."""

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tf_robust import data, files, threats
+from tf_robust import data, threats
 from tf_robust.cli import run_folder, shared
 from tf_robust.cli.experiment import Experiment
-from tf_robust.cli.inputs import open_splits
 from tf_robust.data import shards, splits
-from tf_robust.errors import InputError
-from tf_robust.evaluation import Source
+from tf_robust.data.opening import open_splits
+from tf_robust.evaluation import Surrogate
+from tf_robust.ground import files
+from tf_robust.ground.errors import InputError
 from tf_robust.network import stored
 
 _DATA_FIELDS = ("data", "test_data", "examples", "only_classes")
@@ -100,13 +101,13 @@ def histories(model: Path) -> dict[str, list[dict[str, float]]]:
     return stages
 
 
-def instance_source(folder: str) -> Source:
+def instance_source(folder: str) -> Surrogate:
     """Black-box examples from the instance-wise attack on a RoCL run's encoder and projector."""
     if not (path := Path(folder) / "embedder.keras").exists():
         raise InputError(
             f"{folder} has no embedder.keras, so it is not a run of contrastive pretraining."
         )
-    return Source.instance_wise(stored.load(path).model, f"{folder} (instance-wise)")
+    return Surrogate.instance_wise(stored.load(path).model, f"{folder} (instance-wise)")
 
 
 def _unseen(pool: data.Pool, folder: Path) -> data.Pool:

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tf_robust import cluster, files
 from tf_robust.cli import bindings, own_code
-from tf_robust.errors import InputError
+from tf_robust.ground import files
+from tf_robust.ground.errors import InputError
+from tf_robust.runtime import cluster
 
 RECORD = "run.json"
 

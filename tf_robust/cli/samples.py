@@ -9,8 +9,8 @@ import numpy as np
 
 from tf_robust.data import Pool, arrays
 from tf_robust.data.shards import Shard
-from tf_robust.errors import InputError
-from tf_robust.evaluation import Subject
+from tf_robust.ground.errors import InputError
+from tf_robust.network import OpenedModel
 from tf_robust.proxies import Sampler, selection
 
 _DEFAULT_COUNT = 100_000
@@ -37,7 +37,7 @@ class Samples:
             raise InputError("--scores needs --keep, the share of the images to keep.")
 
 
-class Supply:
+class SampleMaker:
     """Makes any shard by itself, from the seed and the shard's position.
 
     Args:
@@ -50,9 +50,9 @@ class Supply:
         self._classifier = self._scores = None
         self.count, self.classes = settings.count or _DEFAULT_COUNT, train.classes
         if settings.label_with:
-            subject = Subject.of(settings.label_with)
-            self._classifier = subject.classifier(train.image_shape)
-            self.classes = train.aligned(self._classifier.class_count, subject.classes).classes
+            opened = OpenedModel.of(settings.label_with)
+            self._classifier = opened.classifier(train.image_shape)
+            self.classes = train.aligned(self._classifier.class_count, opened.classes).classes
         if isinstance(source, Pool):
             available = max(int(len(source) * self._keep), 1)
             self.count = min(settings.count or available, available)

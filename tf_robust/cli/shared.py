@@ -10,10 +10,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_robust import cluster
 from tf_robust.cli import console
-from tf_robust.errors import InputError
 from tf_robust.evaluation import Results
+from tf_robust.ground.errors import InputError
+from tf_robust.runtime import cluster
 
 CURVE_IMAGES = 200
 """How many images the report's curve of accuracy against ε rests on, unless all are asked for."""

@@ -15,7 +15,7 @@ from tf_robust.cli import console
 from tf_robust.cli.experiment import Stage
 from tf_robust.cli.monitor import Monitor
 from tf_robust.data import Pool
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 from tf_robust.network import all_layers
 from tf_robust.trainers import Checkpoints, KeepBest, Trainer
 from tf_robust.trainers.adversarial import AdversarialTrainer

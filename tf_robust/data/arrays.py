@@ -14,7 +14,7 @@ import scipy.io
 from tf_robust.data import storage
 from tf_robust.data.pool import Pool, join, natural_key
 from tf_robust.data.splits import Splits
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 
 _KEYS = (("image", "label"), ("images", "labels"), ("X", "Y"), ("x", "y"), ("X", "y"))
 

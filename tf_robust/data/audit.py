@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tf_robust.data import decode, folders, listing, sources
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 
 UNLABELLED = "(no label)"
 

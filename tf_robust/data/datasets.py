@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_robust.data.pool import Pool
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 
 
 def fields(element: Any) -> dict[str, tf.Tensor]:

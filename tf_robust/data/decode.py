@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 
 MAX_PIXELS = 64_000_000
 """Larger images are refused from their header, before any memory is spent on them."""

@@ -15,7 +15,7 @@ import tensorflow as tf
 from tf_robust.data import convert, decode, listing, storage
 from tf_robust.data.pool import Pool, sorted_names
 from tf_robust.data.splits import Splits
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ import os
 import unicodedata
 from pathlib import Path
 
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 
 _SPLIT_NAMES = {
     "train": "train",

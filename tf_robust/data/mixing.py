@@ -9,7 +9,7 @@ import numpy as np
 from tf_robust.data import datasets, sources, splits
 from tf_robust.data.pool import Pool
 from tf_robust.data.stream import Stream
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 
 
 def mix(

@@ -8,7 +8,7 @@ import numpy as np
 from tf_robust.data import datasets
 from tf_robust.data.pool import Pool
 from tf_robust.data.splits import Splits, hold_out
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 
 
 def read_demo() -> Splits:

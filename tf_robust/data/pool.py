@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tf_robust.data import storage
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 
 _ROUNDING = 1e-4
 """How far outside [0, 1] resizing may have left a pixel."""
@@ -158,7 +158,7 @@ class Pool:
         elif self.classes and len(self.classes) != class_count:
             raise InputError(
                 f"The model has {class_count} classes and no names for them, but {self.name} has "
-                f"{len(self.classes)}: {list(self.classes)}. Supply every class, or name each "
+                f"{len(self.classes)}: {list(self.classes)}. SampleMaker every class, or name each "
                 "folder after its class index."
             )
         else:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tf_robust import files
 from tf_robust.data import arrays
 from tf_robust.data.pool import Pool
-from tf_robust.errors import InputError
+from tf_robust.ground import files
+from tf_robust.ground.errors import InputError
 
 MANIFEST = "shards.json"
 SEEN = "seen.npy"

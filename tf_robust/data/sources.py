@@ -4,12 +4,12 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from tf_robust import files
 from tf_robust.data import arrays, folders, named, shards
 from tf_robust.data.convert import conform
 from tf_robust.data.pool import Pool, join
 from tf_robust.data.splits import Splits
-from tf_robust.errors import InputError
+from tf_robust.ground import files
+from tf_robust.ground.errors import InputError
 
 Source = files.PathLike | Sequence[files.PathLike]
 

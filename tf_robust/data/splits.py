@@ -7,7 +7,7 @@ import numpy as np
 
 from tf_robust.data import storage
 from tf_robust.data.pool import Pool
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 
 TWINS_BY_CHANCE = 0.01
 """The share of one set that may be found in another, without a leak being the cause."""
@@ -89,5 +89,5 @@ def _refuse_overlap(train: Pool, held_out: Pool) -> None:
     if (share := np.isin(compared(held_out), compared(train)).mean()) > _NATURAL_DUPLICATES:
         raise InputError(
             f"{share:.0%} of the held-out images of {held_out.name} are training images too. "
-            "Supply others, or none to have some held out. `tf-robust check` lists duplicates."
+            "SampleMaker others, or none to have some held out. `tf-robust check` lists duplicates."
         )

@@ -12,8 +12,8 @@ from typing import IO, Any, Protocol
 
 import numpy as np
 
-from tf_robust import files
-from tf_robust.errors import InputError
+from tf_robust.ground import files
+from tf_robust.ground.errors import InputError
 
 IN_MEMORY_BYTES = 1 << 29
 """Images up to this size are loaded whole. Larger sets stay on disk."""

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_robust.data import storage
 from tf_robust.data.pool import Pool
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 
 Arrays = dict[str, np.ndarray]
 

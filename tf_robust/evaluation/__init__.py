@@ -2,7 +2,6 @@
 
 from tf_robust.evaluation.measure import evaluate
 from tf_robust.evaluation.results import Results, ThreatResult
-from tf_robust.evaluation.subject import Subject
-from tf_robust.evaluation.transfer import Source
+from tf_robust.evaluation.transfer import Surrogate
 
-__all__ = ["Results", "Source", "Subject", "ThreatResult", "evaluate"]
+__all__ = ["Results", "Surrogate", "ThreatResult", "evaluate"]

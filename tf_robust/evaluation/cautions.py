@@ -6,8 +6,8 @@ import numpy as np
 import scipy.special
 
 from tf_robust.evaluation.results import Results, ThreatResult
-from tf_robust.evaluation.subject import Classifier
 from tf_robust.evaluation.suites import SQUARE
+from tf_robust.network import Classifier
 
 _FEW_IMAGES = 200
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tf_robust import files
 from tf_robust.data import arrays, conform, storage
 from tf_robust.data.pool import Pool
-from tf_robust.errors import InputError
+from tf_robust.ground import files
+from tf_robust.ground.errors import InputError
 
 TYPES = (
     *("gaussian_noise", "shot_noise", "impulse_noise"),

@@ -18,10 +18,10 @@ def shrink(driver: Driver, rows: np.ndarray) -> None:
     FAB is exact on smooth models, and fails on ones that mask gradients. So APGD goes on to
     bisect each image's radius, and a last search along the line to the image takes up the slack.
     """
-    ledger, arsenal = driver.ledger, driver.arsenal
+    ledger, attacks = driver.ledger, driver.attacks
     rows = rows[ledger.distance[rows] > 0]
     targets = driver.rivals[rows, :_TARGETS].T
-    driver.run(NAME, arsenal.short_fab, 8, np.tile(rows, len(targets)), 0.0, targets.ravel())
+    driver.run(NAME, attacks.short_fab, 8, np.tile(rows, len(targets)), 0.0, targets.ravel())
 
     threat = ledger.threats[-1]
     iterations = 30 if isinstance(threat, L1) else 15
@@ -32,7 +32,7 @@ def shrink(driver: Driver, rows: np.ndarray) -> None:
         # Trying the rival that is known to work, and any rival, by turns.
         known = (ledger.prediction[rows] != ledger.labels[rows]) & (round_number % 2 == 1)
         aims = np.where(known, ledger.prediction[rows], -1)
-        scores = driver.run(NAME, arsenal.short_apgd, iterations, rows, radius, aims, round_number)
+        scores = driver.run(NAME, attacks.short_apgd, iterations, rows, radius, aims, round_number)
         low = np.where(np.isposinf(scores), np.minimum(low, ledger.distance[rows] / 2), radius)
 
     if not ledger.classifier.stochastic:

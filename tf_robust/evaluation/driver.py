@@ -8,30 +8,32 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_robust import attacks, losses, parallel
+from tf_robust import losses
+from tf_robust.attacks import FAB, make_apgd, make_square
 from tf_robust.attacks.pgd import input_gradient
 from tf_robust.attacks.search import Search
 from tf_robust.evaluation.ledger import Ledger
-from tf_robust.evaluation.subject import Classifier
+from tf_robust.network import Classifier
+from tf_robust.runtime import parallel
 from tf_robust.threats import Threat
 
 _FIRST_CHUNK = 4
 _EXPECTATION_DRAWS = 20
 
 
-class Arsenal:
+class AttackSet:
     """The attacks on one model in one norm. Each is traced when it is first used."""
 
     def __init__(self, classifier: Classifier, threat: Threat) -> None:
         problem = (classifier.frozen, classifier.image_shape, threat)
         draws = _EXPECTATION_DRAWS if classifier.stochastic else 1
-        self.apgd = attacks.make_apgd(*problem, fused=True, draws=draws)
-        self.fab = attacks.FAB(*problem, fused=True)
-        self.square = attacks.make_square(*problem, fused=True)
+        self.apgd = make_apgd(*problem, fused=True, draws=draws)
+        self.fab = FAB(*problem, fused=True)
+        self.square = make_square(*problem, fused=True)
         # Short runs would spend longer compiling their arithmetic than it saves.
-        self.short_apgd = attacks.make_apgd(*problem, fused=False, draws=draws, scale_free=False)
-        self.short_fab = attacks.FAB(*problem, fused=False)
-        self.short_square = attacks.make_square(*problem, fused=False)
+        self.short_apgd = make_apgd(*problem, fused=False, draws=draws, scale_free=False)
+        self.short_fab = FAB(*problem, fused=False)
+        self.short_square = make_square(*problem, fused=False)
 
 
 class Driver:
@@ -44,9 +46,9 @@ class Driver:
     """
 
     def __init__(
-        self, ledger: Ledger, arsenal: Arsenal, logits: np.ndarray, offset: int, seed: int
+        self, ledger: Ledger, attacks: AttackSet, logits: np.ndarray, offset: int, seed: int
     ) -> None:
-        self.ledger, self.arsenal, self.logits = ledger, arsenal, logits
+        self.ledger, self.attacks, self.logits = ledger, attacks, logits
         self.offset, self.seed = offset, seed
         self.notes: dict[str, float] = {}
 

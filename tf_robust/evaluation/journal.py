@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tf_robust import files
 from tf_robust.evaluation.driver import Driver
+from tf_robust.ground import files
 
 _SECONDS_BETWEEN_SAVES = 10
 

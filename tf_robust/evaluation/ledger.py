@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tf_robust.evaluation.subject import Classifier
+from tf_robust.network import Classifier
 from tf_robust.threats import Threat
 
 MISCLASSIFIED = "misclassified"

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from tf_robust import data, files
+from tf_robust import data
 from tf_robust.data.pool import Pool
-from tf_robust.errors import InputError
 from tf_robust.evaluation import cautions, corrupted, transfer
-from tf_robust.evaluation.campaign import Campaign, Progress, check_suite
 from tf_robust.evaluation.driver import gradient_probe
 from tf_robust.evaluation.results import Results, ThreatResult
-from tf_robust.evaluation.subject import Classifier, Subject
+from tf_robust.evaluation.suite_run import Progress, SuiteRun, check_suite
+from tf_robust.ground import files
+from tf_robust.ground.errors import InputError
+from tf_robust.network import Classifier, OpenedModel
 from tf_robust.threats import Threat
 
 _PROBED_IMAGES = 256
@@ -64,24 +65,22 @@ def evaluate(
         )
     threats = list(dict.fromkeys([threats] if isinstance(threats, Threat) else threats))
     check_suite(suite)
-    subject = Subject.of(model, pixels)
-    pool = _open(images, labels, subject.image_shape, limit)
-    classifier = subject.classifier(pool.image_shape)
-    pool = pool.aligned(classifier.class_count, subject.classes)
+    opened = OpenedModel.of(model, pixels)
+    pool = _open(images, labels, opened.image_shape, limit)
+    opened = opened.settled(pool)
+    classifier, pool = opened.classifier(pool.image_shape), opened.aligned(pool)
     shifted = {
-        name: _open(source, None, pool.image_shape, limit).aligned(
-            classifier.class_count, pool.classes
-        )
+        name: opened.aligned(_open(source, None, pool.image_shape, limit))
         for name, source in (shifts or {}).items()
     }
     for threat in threats:
         threat.check_fits(pool.image_shape)
-    crafting = {s.name: s.prepare(classifier) for s in map(transfer.Source.of, sources)}
+    crafting = {s.name: s.prepare(classifier) for s in map(transfer.Surrogate.of, sources)}
     corrupted_sets = corrupted.open_sets(corruptions, pool, limit, seed)
 
     logits = classifier.logits_of(pool)
     results = Results(
-        subject.name,
+        opened.name,
         pool.name,
         list(pool.classes or map(str, range(classifier.class_count))),
         pool.require_labels(),
@@ -101,7 +100,7 @@ def evaluate(
     probed = pool.first(min(_PROBED_IMAGES, classifier.batch_size))
     sizes = gradient_probe(classifier)((probed.floats(), probed.labels))
     results.warnings.extend(cautions.about_model(classifier, suite, sizes))
-    campaign = Campaign(
+    suite_run = SuiteRun(
         classifier,
         pool,
         logits,
@@ -113,11 +112,11 @@ def evaluate(
         blind=not (np.isfinite(sizes) & (sizes > 0)).all(),
         folder=Path(progress_folder) if progress_folder else None,
     )
-    return _attacked(results, campaign, threats, on_progress)
+    return _attacked(results, suite_run, threats, on_progress)
 
 
 def _attacked(
-    results: Results, campaign: Campaign, threats: list[Threat], on_progress: Progress
+    results: Results, suite_run: SuiteRun, threats: list[Threat], on_progress: Progress
 ) -> Results:
     norms = list(dict.fromkeys(threat.norm for threat in threats))
     outcomes: dict[Threat, ThreatResult] = {}
@@ -126,13 +125,13 @@ def _attacked(
         def tell(doing: str, share: float, done: int = done) -> None:
             on_progress(doing, (done + share) / len(norms))
 
-        found, nearest = campaign.run([threat for threat in threats if threat.norm == norm], tell)
+        found, nearest = suite_run.run([threat for threat in threats if threat.norm == norm], tell)
         outcomes |= {result.threat: result for result in found}
         if len(nearest):
             results.distances[norm] = nearest
     for threat in threats:
         results.warnings.extend(
-            cautions.about_attacks(outcomes[threat], threat in campaign.escalated)
+            cautions.about_attacks(outcomes[threat], threat in suite_run.escalated)
         )
     return dataclasses.replace(results, threats=[outcomes[threat] for threat in threats])
 

@@ -77,6 +77,9 @@ class Results:
         shifts: For each other dataset, whether each of its images was classified correctly.
         corruptions: By source ("regenerated", or a published set), type and severity, the accuracy.
         paths: Each image's file, if they came from a folder.
+        convention: The pixels and class order that the model was given, and how they were decided.
+        left_out: The number of test images that were dropped because the model trained on them.
+        notes: Facts about how the figures were made. Unlike warnings, they are usual.
     """
 
     model: str
@@ -90,6 +93,9 @@ class Results:
     corruptions: dict[str, dict[str, list[float]]] = dataclasses.field(default_factory=dict)
     warnings: list[str] = dataclasses.field(default_factory=list)
     paths: np.ndarray | None = None
+    convention: dict[str, Any] = dataclasses.field(default_factory=dict)
+    left_out: int = 0
+    notes: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def correct(self) -> np.ndarray:
@@ -143,7 +149,8 @@ class Results:
         console = Console(width=100, color_system=None)
         with console.capture() as captured:
             console.print(self.table())
-        return "\n".join([captured.get().rstrip(), *(f"Warning: {w}" for w in self.warnings)])
+        warnings = (f"Warning: {warning}" for warning in self.warnings)
+        return "\n".join([captured.get().rstrip(), *self.notes, *warnings])
 
     __repr__ = __str__
 
@@ -176,6 +183,9 @@ class Results:
                 source: {"mean_accuracy": _mean(table), "by_type": table}
                 for source, table in self.corruptions.items()
             },
+            "convention": self.convention,
+            "left_out": self.left_out,
+            "notes": self.notes,
             "warnings": self.warnings,
         }
 

@@ -20,7 +20,7 @@ _NEAR = 0.6
 _CROSS_CHECKED = 32
 
 
-class Stage(NamedTuple):
+class Step(NamedTuple):
     """A piece of `work` whose `name` is unique in its suite. An evaluation resumes between stages.
 
     Attributes:
@@ -33,9 +33,9 @@ class Stage(NamedTuple):
     work: Callable[[], Iterator[tuple[str, float]] | None]
 
 
-def standard(driver: Driver, threat: Threat) -> Iterator[Stage]:
+def standard(driver: Driver, threat: Threat) -> Iterator[Step]:
     """AutoAttack (Croce and Hein 2020), or its randomised version for a stochastic model."""
-    arsenal, ledger = driver.arsenal, driver.ledger
+    attacks, ledger = driver.attacks, driver.ledger
     sparse = isinstance(threat, L1)
     targets = min(_TARGETS, ledger.classifier.class_count - 1)
 
@@ -45,36 +45,36 @@ def standard(driver: Driver, threat: Threat) -> Iterator[Stage]:
         driver.run(name, search, iterations, rows, threat.epsilon, classes, restart)
 
     # Each run: the attack, its length, a loss or the rank of its target class, and its number.
-    runs = [("APGD-CE", arsenal.apgd, 100, CROSS_ENTROPY, 0)]
+    runs = [("APGD-CE", attacks.apgd, 100, CROSS_ENTROPY, 0)]
     if ledger.classifier.stochastic:
-        runs += [("APGD-DLR", arsenal.apgd, 100, DLR, 0)]
+        runs += [("APGD-DLR", attacks.apgd, 100, DLR, 0)]
         if f"{ESCALATED} {threat}" in driver.notes:
-            runs += [(SQUARE, arsenal.square, 5000, CROSS_ENTROPY, 0)]
+            runs += [(SQUARE, attacks.square, 5000, CROSS_ENTROPY, 0)]
     else:
-        runs += [("APGD-CE", arsenal.apgd, 100, CROSS_ENTROPY, n) for n in range(1, 5) if sparse]
+        runs += [("APGD-CE", attacks.apgd, 100, CROSS_ENTROPY, n) for n in range(1, 5) if sparse]
         runs += [
-            ("APGD-T", arsenal.apgd, 100, n, n)
+            ("APGD-T", attacks.apgd, 100, n, n)
             for n in range(min(targets, 5) if sparse else targets)
         ]
-        runs += [("FAB-T", arsenal.fab, 100, n, n) for n in range(targets)]
-        runs += [(SQUARE, arsenal.square, 5000, CROSS_ENTROPY, 0)]
+        runs += [("FAB-T", attacks.fab, 100, n, n) for n in range(targets)]
+        runs += [(SQUARE, attacks.square, 5000, CROSS_ENTROPY, 0)]
     costs = np.cumsum([0, *(10 if run[0] == SQUARE else 1 for run in runs)])
     for run, cost in zip(runs, costs, strict=False):
-        yield Stage(f"{run[0]} {run[-1] + 1}", cost / costs[-1], functools.partial(attack, *run))
+        yield Step(f"{run[0]} {run[-1] + 1}", cost / costs[-1], functools.partial(attack, *run))
 
 
-def fast(driver: Driver, threat: Threat) -> Iterator[Stage]:
+def fast(driver: Driver, threat: Threat) -> Iterator[Step]:
     """Short attacks on every image, and long ones only on those that came close to falling.
 
     A gradient-free attack then cross-checks them. If they prove unreliable, `standard` follows.
     """
-    yield Stage("screening", 0, functools.partial(_screen, driver, threat))
+    yield Step("screening", 0, functools.partial(_screen, driver, threat))
     if f"{ESCALATED} {threat}" in driver.notes:
         yield from standard(driver, threat)
 
 
 def _screen(driver: Driver, threat: Threat) -> Iterator[tuple[str, float]]:
-    ledger, arsenal = driver.ledger, driver.arsenal
+    ledger, attacks = driver.ledger, driver.attacks
     short = 30 if isinstance(threat, L1) else 12
     lead = driver.logits[np.arange(len(ledger.labels)), ledger.labels, None] - driver.logits
     gap = np.take_along_axis(lead, driver.rivals[:, :1], 1)[:, 0] + 1e-12
@@ -86,7 +86,7 @@ def _screen(driver: Driver, threat: Threat) -> Iterator[tuple[str, float]]:
     def attack(name: str, iterations: int, chosen: np.ndarray) -> None:
         rows, columns = np.nonzero(chosen & ~ledger.within(threat.epsilon)[:, None])
         margins = driver.run(
-            name, arsenal.short_apgd, iterations, rows, threat.epsilon, aims[rows, columns]
+            name, attacks.short_apgd, iterations, rows, threat.epsilon, aims[rows, columns]
         )
         left[rows, columns] = np.minimum(left[rows, columns], -margins / gap[rows])
         left[ledger.within(threat.epsilon)] = np.inf
@@ -108,7 +108,7 @@ def _screen(driver: Driver, threat: Threat) -> Iterator[tuple[str, float]]:
     rows = rows[np.argsort(left[rows].min(1), kind="stable")[:_CROSS_CHECKED]]
     outdone = False
     if not ledger.classifier.stochastic:
-        margins = driver.run(SQUARE, arsenal.short_square, 200, rows, threat.epsilon)
+        margins = driver.run(SQUARE, attacks.short_square, 200, rows, threat.epsilon)
         outdone = bool((-margins / gap[rows] <= left[rows].min(1)).any())
     # Where gradients are sound, guessing never matches them, and more steps add next to nothing.
     if outdone or late > max(4, 0.015 * standing):

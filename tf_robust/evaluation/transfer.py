@@ -7,13 +7,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_robust import contrastive, losses, parallel
+from tf_robust import losses
 from tf_robust.attacks.instance import instance_loss
 from tf_robust.attacks.pgd import PGD, LossFn
-from tf_robust.errors import InputError
-from tf_robust.evaluation.subject import Classifier, Subject
-from tf_robust.network import Network
-from tf_robust.rng import Rng
+from tf_robust.ground.errors import InputError
+from tf_robust.ground.rng import Rng
+from tf_robust.losses import contrastive
+from tf_robust.network import Classifier, Network, OpenedModel
+from tf_robust.runtime import parallel
 from tf_robust.threats import Threat
 
 LossMaker = Callable[[tf.Tensor, tf.Tensor, Rng], LossFn]
@@ -21,7 +22,7 @@ LossMaker = Callable[[tf.Tensor, tf.Tensor, Rng], LossFn]
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class Surrogate:
     """Where adversarial examples are crafted, with no access to the model that they then meet.
 
     Attributes:
@@ -32,25 +33,25 @@ class Source:
     prepare: Callable[[Classifier], LossMaker]
 
     @classmethod
-    def of(cls, source: Any) -> "Source":
+    def of(cls, source: Any) -> "Surrogate":
         """Cross-entropy on another classifier, given in any way that `evaluate` takes a model."""
-        if isinstance(source, Source):
+        if isinstance(source, Surrogate):
             return source
-        subject = Subject.of(source)
+        opened = OpenedModel.of(source)
 
         def prepare(target: Classifier) -> LossMaker:
-            classifier = subject.classifier(target.image_shape)
+            classifier = opened.classifier(target.image_shape)
             if classifier.class_count != target.class_count:
                 raise InputError(
-                    f"The source {subject.name} has {classifier.class_count} classes, and the "
+                    f"The source {opened.name} has {classifier.class_count} classes, and the "
                     f"model under test has {target.class_count}."
                 )
             return cross_entropy_of(classifier)
 
-        return cls(subject.name, prepare)
+        return cls(opened.name, prepare)
 
     @classmethod
-    def instance_wise(cls, embedder: keras.Model, name: str = "instance-wise") -> "Source":
+    def instance_wise(cls, embedder: keras.Model, name: str = "instance-wise") -> "Surrogate":
         """RoCL's attack on an encoder with its projector. An image is its own second view."""
 
         def prepare(target: Classifier) -> LossMaker:

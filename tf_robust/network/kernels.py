@@ -16,7 +16,7 @@ import keras
 import tensorflow as tf
 from keras import layers
 
-from tf_robust import hardware
+from tf_robust import runtime
 from tf_robust.network.backward import Backward
 
 Statistics = Literal["moving", "batch", "update"]
@@ -191,7 +191,7 @@ def _convolve(layer: Any, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
 
 def _convolve_groups(layer: Any, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """Keras sends grouped convolutions through XLA, which on a CPU is many times slower."""
-    if layer.groups == 1 or hardware.has_gpu():
+    if layer.groups == 1 or runtime.current().compiles:
         return layer.convolution_op(inputs, kernel)
     if kernel.shape[2] == 1 and len(set(layer.strides)) == 1:
         kernel = tf.reshape(kernel, [*layer.kernel_size, layer.groups, -1])

@@ -14,7 +14,7 @@ from typing import Any
 
 import keras
 
-from tf_robust.rng import Rng
+from tf_robust.ground.rng import Rng
 
 Handler = Callable[..., Any]
 """Called with a layer, its own `call`, and that call's arguments."""

@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_robust import hardware
-from tf_robust.errors import InputError
+from tf_robust import runtime
+from tf_robust.ground.errors import InputError
+from tf_robust.ground.rng import Rng
 from tf_robust.network import kernels, logits, passes
-from tf_robust.rng import Rng
 
 
 class Runner:
@@ -83,7 +83,9 @@ class Runner:
     def _frozen_kernels(self, statistics: kernels.Statistics) -> kernels.Kernels:
         graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
         outside = graph.as_default if graph else tf.init_scope
-        return kernels.Kernels(self.dtype, statistics, self._width, outside, not hardware.has_gpu())
+        return kernels.Kernels(
+            self.dtype, statistics, self._width, outside, not runtime.current().compiles
+        )
 
     def _tapped(
         self, images: tf.Tensor, fast: kernels.Kernels, training: bool, tap: keras.Layer

@@ -1,6 +1,7 @@
 """Reads and writes `.keras` files, with class names in a member that Keras passes over."""
 
 import dataclasses
+import importlib
 import json
 import zipfile
 from collections.abc import Sequence
@@ -8,8 +9,8 @@ from pathlib import Path
 
 import keras
 
-from tf_robust import files, models  # noqa: F401 - registers the Bayesian layers with Keras
-from tf_robust.errors import InputError
+from tf_robust.ground import files
+from tf_robust.ground.errors import InputError
 
 _MEMBER = "tf_robust.json"
 
@@ -47,6 +48,8 @@ def save(stored: Stored, path: Path) -> None:
 
 def load(path: Path) -> Stored:
     """Loads in Keras's safe mode, which runs no code that the file holds."""
+    for own_layers in ("tf_robust.models", "tf_robust.augment"):  # They register with Keras.
+        importlib.import_module(own_layers)
     if path.suffix.lower() in (".h5", ".hdf5"):
         raise InputError(f"{path} is in Keras's old format. Load it, and save it as .keras.")
     try:

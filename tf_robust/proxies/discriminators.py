@@ -12,8 +12,8 @@ from tf_robust import augment, models, optimizers, schedules
 from tf_robust.attacks import PGD
 from tf_robust.data import Pool
 from tf_robust.data.pool import join
-from tf_robust.evaluation import Subject
-from tf_robust.evaluation.campaign import Progress
+from tf_robust.evaluation.suite_run import Progress
+from tf_robust.network import OpenedModel
 from tf_robust.threats import Threat
 from tf_robust.trainers import Madry
 from tf_robust.trainers.feed import Feed
@@ -45,7 +45,7 @@ class Discrimination:
 
     def synthetic_scores(self, pool: Pool) -> np.ndarray:
         """For each image, the judge's log-odds that it is generated."""
-        logits = Subject.of(self.judge).classifier(pool.image_shape).logits_of(pool)
+        logits = OpenedModel.of(self.judge).classifier(pool.image_shape).logits_of(pool)
         return np.asarray(logits[:, 1] - logits[:, 0])
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tf_robust.data import Pool, mixing
-from tf_robust.errors import InputError
-from tf_robust.evaluation import Subject
-from tf_robust.evaluation.campaign import Progress
+from tf_robust.evaluation.suite_run import Progress
+from tf_robust.ground.errors import InputError
+from tf_robust.network import OpenedModel
 from tf_robust.proxies import selection
 from tf_robust.proxies.discriminators import Discrimination, Discriminator
 from tf_robust.proxies.neighbours import Neighbours
@@ -127,7 +127,7 @@ def rank(
     pools = {name: mixing.as_proxy(source, real) for name, source in proxies.items()}
     if not pools:
         raise InputError("There are no proxies to rank.")
-    subject = None if model is None else Subject.of(model)
+    opened = None if model is None else OpenedModel.of(model)
 
     def counts(most: int, parts: int = 1) -> dict[int, int]:
         return _shared_counts(real, list(pools.values()), most, parts)
@@ -140,7 +140,7 @@ def rank(
     paired = counts(min(_PAIRED, _PAIRED_PIXELS // math.prod(real.image_shape)), parts=2)
     discriminated, attacked = counts(_DISCRIMINATED), counts(_ATTACKED)
     reference, twin = sample(real, paired, parts=2)
-    robustness = average_robustness(subject, sample(real, attacked)[0], threat) if subject else None
+    robustness = average_robustness(opened, sample(real, attacked)[0], threat) if opened else None
     discriminator, verdicts = Discriminator(real.image_shape, threat, steps, seed), []
     for done, (name, pool) in enumerate(pools.items()):
 
@@ -155,8 +155,8 @@ def rank(
                 conditional_wasserstein(reference, sample(pool, paired)[0], threat.norm),
                 discriminator.discriminate(many[0], many[1], tell),
                 Neighbours.of(pool, real).copied_share,
-                average_robustness(subject, few[1], threat) if subject else None,
-                conditional_wasserstein(*few, threat.norm) if subject else None,
+                average_robustness(opened, few[1], threat) if opened else None,
+                conditional_wasserstein(*few, threat.norm) if opened else None,
             )
         )
     verdicts.sort(key=lambda v: (v.copied_share > _MOSTLY_COPIES, v.discrimination.arc, v.cwd))

@@ -6,10 +6,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_robust import hardware, parallel
+from tf_robust import runtime
 from tf_robust.data import storage
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 from tf_robust.network import Runner
+from tf_robust.runtime import parallel
 from tf_robust.trainers.flow import generator_shapes
 
 
@@ -33,7 +34,7 @@ class Sampler:
         if not isinstance(steps, int) or steps < 1:
             raise InputError(f"Sampling needs a whole number of steps from 1, not {steps!r}.")
         self.image_shape, self.class_count = generator_shapes(generator)
-        self._runner = Runner(generator, hardware.compute_dtype(precision))
+        self._runner = Runner(generator, runtime.current().dtype(precision))
         self._steps, self._guidance = steps, guidance if self.class_count else 1
         self._compiled = parallel.Compiled(self._flow)
 
@@ -47,7 +48,7 @@ class Sampler:
             raise InputError(f"Labels must be a list of classes below {self.class_count or 1}.")
         noise = np.random.default_rng(seed)
         images = np.empty((len(labels), *self.image_shape), np.uint8)
-        for rows in storage.chunks(len(labels), parallel.batch_size(self.image_shape)):
+        for rows in storage.chunks(len(labels), runtime.current().images_at_once(self.image_shape)):
             start = noise.standard_normal((len(rows), *self.image_shape), np.float32)
             if not np.isfinite(result := self._compiled((start, labels[rows]))).all():
                 raise InputError("The generator returns NaN. Train it at a lower learning rate.")

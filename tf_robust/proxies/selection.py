@@ -6,7 +6,7 @@ import numpy as np
 import scipy.special
 
 from tf_robust.data import Pool
-from tf_robust.evaluation.subject import Classifier
+from tf_robust.network import Classifier
 
 
 def in_proportion(labels: np.ndarray, count: int) -> np.ndarray:

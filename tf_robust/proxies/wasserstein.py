@@ -10,7 +10,7 @@ import scipy.spatial
 
 from tf_robust import evaluation
 from tf_robust.data import Pool
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 from tf_robust.proxies.selection import by_class
 from tf_robust.threats import Threat
 

@@ -14,8 +14,8 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from tf_robust import files
 from tf_robust.data.storage import as_dtype
+from tf_robust.ground import files
 
 _LARGEST_PICTURE = 160
 

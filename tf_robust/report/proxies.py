@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 
-from tf_robust import files
 from tf_robust.data import Pool
+from tf_robust.ground import files
 from tf_robust.proxies import Ranking
 from tf_robust.proxies.neighbours import Neighbours
 from tf_robust.report.blocks import Card, Section, Strip, Table, write_page

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 
-from tf_robust import files
 from tf_robust.data.listing import readable
 from tf_robust.evaluation.corrupted import REGENERATED
 from tf_robust.evaluation.results import Results, ThreatResult, interval, slug
+from tf_robust.ground import files
 from tf_robust.report.blocks import Card, Section, Share, Strip, Table, write_page
 from tf_robust.report.charts import radius_chart
 from tf_robust.report.curves import History, training_curves
@@ -104,7 +104,7 @@ def _summary(results: Results, before: Results | None) -> Section:
         "An image is robust if it is classified correctly and no attack found a way to change "
         "that. A stronger attack can only lower the figure. Intervals cover the choice of images."
     )
-    return Section("Summary", text, [Table(headings, rows)])
+    return Section("Summary", " ".join([text, *results.notes]), [Table(headings, rows)])
 
 
 def _under_attack(results: Results) -> Iterator[Section]:

@@ -10,7 +10,8 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
-from tf_robust import files, threats
+from tf_robust import threats
+from tf_robust.ground import files
 from tf_robust.report.blocks import Chart, Section, Table, write_page
 from tf_robust.report.charts import chart
 
@@ -18,7 +19,7 @@ _CLEAN = "Clean"
 _LARGEST_LEGEND = 10
 _MOST_WARNINGS = 8
 
-Trial = tuple[str, Mapping[str, str], dict[str, Any] | None]
+TrialResult = tuple[str, Mapping[str, str], dict[str, Any] | None]
 """A name, a point of the grid, and the content of `results.json` or None if it failed."""
 
 
@@ -67,7 +68,7 @@ class Summary:
     warnings: list[str]
 
     @classmethod
-    def of(cls, trials: Iterable[Trial]) -> "Summary":
+    def of(cls, trials: Iterable[TrialResult]) -> "Summary":
         rows: dict[tuple[str, ...], Row] = {}
         each: dict[str, dict[str, float]] = {}
         attacked, tests, warned = dict[str, bool](), set[str](), dict[str, list[str]]()

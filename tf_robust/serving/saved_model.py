@@ -8,14 +8,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_robust import data, files, losses
+from tf_robust import data, losses
 from tf_robust.attacks.pgd import PGD
-from tf_robust.batch import to_floats
 from tf_robust.data.convert import fit_to
-from tf_robust.errors import InputError
-from tf_robust.evaluation import Subject
-from tf_robust.network import Network, logits, on_unit_pixels
-from tf_robust.rng import Rng
+from tf_robust.ground import files
+from tf_robust.ground.batch import to_floats
+from tf_robust.ground.errors import InputError
+from tf_robust.ground.rng import Rng
+from tf_robust.network import Network, OpenedModel, logits, on_unit_pixels
 from tf_robust.serving.decode import decode
 from tf_robust.threats import Linf
 
@@ -41,22 +41,22 @@ def export(
         pixels: What the model expects, as for `evaluate`. The signatures take plain images anyway.
         images: Examples to check on, in place of noise. They also settle an open input size.
     """
-    subject = Subject.of(model, pixels)
-    if not isinstance(subject.model, keras.Model):
+    opened = OpenedModel.of(model, pixels)
+    if not isinstance(opened.model, keras.Model):
         raise InputError(
-            f"{subject.name} is a SavedModel already. Give a .keras file or a run folder."
+            f"{opened.name} is a SavedModel already. Give a .keras file or a run folder."
         )
     if images is not None:
         sample = data.conform(
-            data.as_pool(images).first(_CHECKED_IMAGES), subject.image_shape
+            data.as_pool(images).first(_CHECKED_IMAGES), opened.image_shape
         ).floats()
-    elif subject.image_shape is not None:
-        sample = logits.probe_images(subject.image_shape).numpy()
+    elif opened.image_shape is not None:
+        sample = logits.probe_images(opened.image_shape).numpy()
     else:
         raise InputError("The model does not fix its image size. Pass some images to settle it.")
     shape = sample.shape[1:]
-    network = Network(on_unit_pixels(subject.model, subject.pixels, shape), shape)
-    classes = subject.classes if classes is None else classes
+    network = Network(on_unit_pixels(opened.model, opened.pixels, shape), shape)
+    classes = opened.classes if classes is None else classes
     if classes is not None and len(classes) != network.outputs:
         raise InputError(f"The model has {network.outputs} classes, but got {len(classes)} names.")
 

@@ -10,7 +10,7 @@ from tf_robust.cli import console
 from tf_robust.data.audit import Audit
 from tf_robust.data.listing import readable
 from tf_robust.data.pool import sorted_names
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 
 _SIZES_SHOWN = 5
 

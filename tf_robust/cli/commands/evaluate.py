@@ -3,11 +3,12 @@
 from pathlib import Path
 from types import SimpleNamespace
 
-from tf_robust import cluster, evaluation, report
+from tf_robust import evaluation, report
 from tf_robust.cli import bindings, console, past_run, run_folder, shared
 from tf_robust.cli.inputs import open_shifts
-from tf_robust.evaluation import Subject
-from tf_robust.evaluation.campaign import check_suite
+from tf_robust.evaluation.suite_run import check_suite
+from tf_robust.network import OpenedModel
+from tf_robust.runtime import cluster
 
 
 def run(options: SimpleNamespace) -> None:
@@ -16,8 +17,8 @@ def run(options: SimpleNamespace) -> None:
     chosen = past_run.chosen_threats(options.norm, options.epsilon, options.model)
     with shared.devices() as strategy, strategy.scope():
         bindings.Bindings([], options.gin_param or [], {}).operative()
-        subject = Subject.of(options.model, options.pixels)
-        pool = past_run.test_images(Path(options.model), options.data, subject.image_shape)
+        opened = OpenedModel.of(options.model, options.pixels)
+        pool = past_run.test_images(Path(options.model), options.data, opened.image_shape)
         settings = {
             "suite": suite,
             "limit": options.limit,
@@ -25,7 +26,7 @@ def run(options: SimpleNamespace) -> None:
             "seed": options.seed or 0,
         }
         identity = {
-            "model": [subject.classifier(pool.image_shape).digest(), subject.pixels or "0-1"],
+            "model": [opened.classifier(pool.image_shape).digest(), opened.pixels or "0-1"],
             "data": pool.digest(),
             "threat": [str(threat) for threat in chosen],
             **settings,
@@ -37,7 +38,7 @@ def run(options: SimpleNamespace) -> None:
         with run_folder.claim(workdir, "evaluate", identity):
             with console.progress("Evaluate") as tell:
                 results = evaluation.evaluate(
-                    subject,
+                    opened,
                     pool,
                     threats=chosen,
                     shifts=open_shifts(options.shift or [], pool.image_shape),

@@ -11,16 +11,19 @@ import gin
 import keras
 import numpy as np
 
-from tf_robust import cluster, data, files, report
+from tf_robust import data, report
 from tf_robust.cli import bindings, console, registry, run_folder, shared  # noqa: F401
 from tf_robust.cli.experiment import Experiment, Stage
-from tf_robust.cli.inputs import class_count, is_builder, open_splits
-from tf_robust.cli.samples import Samples, Supply
+from tf_robust.cli.inputs import is_builder
+from tf_robust.cli.samples import SampleMaker, Samples
 from tf_robust.cli.training import Training
 from tf_robust.data import Pool, Splits, mixing, shards
-from tf_robust.errors import InputError
+from tf_robust.data.opening import class_count, open_splits
+from tf_robust.ground import files
+from tf_robust.ground.errors import InputError
 from tf_robust.network import stored
 from tf_robust.proxies import Sampler
+from tf_robust.runtime import cluster
 from tf_robust.trainers import FlowMatching
 
 DEFAULT_CONFIG = "proxy/generator"
@@ -45,7 +48,7 @@ class Run:
 
     splits: Splits
     training: Training | None
-    supply: Supply
+    supply: SampleMaker
     seen: np.ndarray
     config: str
 
@@ -94,7 +97,7 @@ def build(options: SimpleNamespace) -> Run:
             training = _new_training(experiment, splits, Path(options.workdir))
             source = gin.get_configurable(Sampler)(training.trainer.model)
             seen = training.pool.fingerprints()
-        supply = Supply(settings, source, train, experiment.seed)
+        supply = SampleMaker(settings, source, train, experiment.seed)
     return Run(splits, training, supply, seen, parsed.operative())
 
 
@@ -153,7 +156,7 @@ def _train(training: Training, train: Pool, workdir: Path) -> None:
         stored.save(generator, workdir / "generator.keras")
 
 
-def _fill(missing: list[shards.Shard], total: int, supply: Supply) -> None:
+def _fill(missing: list[shards.Shard], total: int, supply: SampleMaker) -> None:
     if len(missing) < total:
         _log.info("Resuming the samples after %d of %d shards.", total - len(missing), total)
     with console.progress("Sample") as tell:

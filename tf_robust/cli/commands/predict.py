@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import numpy as np
 import scipy.special
 
-from tf_robust import files
 from tf_robust.cli import bindings
 from tf_robust.data import folders, listing, storage
-from tf_robust.errors import InputError
-from tf_robust.evaluation import Subject
+from tf_robust.ground import files
+from tf_robust.ground.errors import InputError
+from tf_robust.network import OpenedModel
 
 
 def run(options: SimpleNamespace) -> None:
@@ -24,9 +24,9 @@ def run(options: SimpleNamespace) -> None:
     if not paths:
         raise InputError("`predict` needs image files, or folders of them, after its flags.")
     bindings.Bindings([], options.gin_param or [], {}).operative()
-    subject = Subject.of(options.model, options.pixels)
-    classifier = subject.classifier(subject.image_shape or folders.usual_shape(paths))
-    names = subject.classes or [str(index) for index in range(classifier.class_count)]
+    opened = OpenedModel.of(options.model, options.pixels)
+    classifier = opened.classifier(opened.image_shape or folders.usual_shape(paths))
+    names = opened.classes or [str(index) for index in range(classifier.class_count)]
 
     read = zip(
         paths, folders.attempt_each(folders.reader(classifier.image_shape), paths), strict=True

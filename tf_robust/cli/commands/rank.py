@@ -8,13 +8,16 @@ from types import SimpleNamespace
 import gin
 import numpy as np
 
-from tf_robust import cluster, files, proxies, report
+from tf_robust import proxies, report
 from tf_robust.cli import bindings, console, past_run, run_folder, shared
 from tf_robust.cli.experiment import Experiment
-from tf_robust.cli.inputs import open_splits, short_names
+from tf_robust.cli.inputs import short_names
 from tf_robust.data import mixing
-from tf_robust.errors import InputError
-from tf_robust.evaluation import Subject
+from tf_robust.data.opening import open_splits
+from tf_robust.ground import files
+from tf_robust.ground.errors import InputError
+from tf_robust.network import OpenedModel
+from tf_robust.runtime import cluster
 
 _log = logging.getLogger(__name__)
 
@@ -36,9 +39,9 @@ def run(options: SimpleNamespace) -> None:
         parsed = bindings.Bindings(
             options.gin_file or [], options.gin_param or [], shared.data_flags(options)
         )
-        subject = Subject.of(options.model, options.pixels) if options.model else None
+        opened = OpenedModel.of(options.model, options.pixels) if options.model else None
         experiment = Experiment()
-        real = open_splits(experiment, subject.image_shape if subject else None).train
+        real = open_splits(experiment, opened.image_shape if opened else None).train
         pools = {
             name: mixing.as_proxy(source, real)
             for name, source in short_names(options.proxy, suffix=True).items()
@@ -53,7 +56,7 @@ def run(options: SimpleNamespace) -> None:
                     real,
                     pools,
                     threat,
-                    model=subject,
+                    model=opened,
                     steps=settings.steps,
                     seed=experiment.seed,
                     on_progress=tell,

@@ -10,7 +10,7 @@ import gin
 
 from tf_robust.cli import bindings, console, grid, main, own_code, run_folder, scheduler
 from tf_robust.cli.commands import train
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 from tf_robust.report.sweep import Summary
 
 _log = logging.getLogger(__name__)

@@ -9,16 +9,17 @@ from typing import Any
 import gin
 import keras
 
-from tf_robust import cluster, models
+from tf_robust import models
 from tf_robust.cli import bindings, closing, past_run, registry, run_folder, shared
 from tf_robust.cli.experiment import Experiment, Stage
 from tf_robust.cli.inputs import Inputs, open_inputs
 from tf_robust.cli.training import Training
 from tf_robust.data import Pool
-from tf_robust.errors import InputError
 from tf_robust.evaluation import corrupted
-from tf_robust.evaluation.campaign import check_suite
+from tf_robust.evaluation.suite_run import check_suite
+from tf_robust.ground.errors import InputError
 from tf_robust.network import stored
+from tf_robust.runtime import cluster
 
 DEFAULT_CONFIG = "speedrun"
 

@@ -1,26 +1,28 @@
 """The model under test: a Keras model, a `.keras` file, a run folder or a SavedModel."""
 
 import dataclasses
-import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
-from tf_robust import augment, cluster, models, parallel  # noqa: F401 - registers the smoothing layer with Keras
+from tf_robust import models
 from tf_robust.data import Pool
-from tf_robust.errors import InputError
-from tf_robust.network import LogitsFn, Network, logits, on_unit_pixels, stored
+from tf_robust.ground.errors import InputError
+from tf_robust.network import logits, stored
+from tf_robust.network.classifier import Classifier
+from tf_robust.network.logits import LogitsFn
+from tf_robust.network.runner import Network
+from tf_robust.network.scaling import on_unit_pixels
 
 
 @dataclasses.dataclass(frozen=True)
-class Subject:
-    """A model before its input size is settled. Make one with `Subject.of`.
+class OpenedModel:
+    """A model before its input size is settled. Make one with `OpenedModel.of`.
 
     Attributes:
         image_shape: What it declares, if anything.
@@ -35,8 +37,8 @@ class Subject:
     pixels: str | None = None
 
     @classmethod
-    def of(cls, model: Any, pixels: str | None = None) -> "Subject":
-        if isinstance(model, Subject):
+    def of(cls, model: Any, pixels: str | None = None) -> "OpenedModel":
+        if isinstance(model, OpenedModel):
             return model
         if pixels not in (None, *models.SCALINGS):
             raise InputError(f"pixels must be one of {', '.join(models.SCALINGS)}, not {pixels!r}.")
@@ -53,63 +55,21 @@ class Subject:
             found.model, str(model), found.image_shape, found.classes, pixels or found.pixels
         )
 
+    def settled(self, pool: Pool) -> "OpenedModel":
+        """This model, with the names of the classes of `pool` if it has none."""
+        count = self.classifier(pool.image_shape).class_count
+        return dataclasses.replace(self, classes=pool.aligned(count, self.classes).classes)
+
+    def aligned(self, pool: Pool) -> Pool:
+        """`pool` with its labels numbered as the outputs of this settled model are."""
+        return pool.aligned(self.classifier(pool.image_shape).class_count, self.classes)
+
     def classifier(self, image_shape: tuple[int, ...]) -> "Classifier":
         if isinstance(self.model, _Saved):
             function = self.model.logits_fn(image_shape, self.pixels or "0-1")
             return Classifier(function, lambda: function, image_shape, self.model.weights)
         network = Network(on_unit_pixels(self.model, self.pixels, image_shape), image_shape)
         return Classifier(network.plain, network.frozen, image_shape, self.model.weights)
-
-
-class Classifier:
-    """A model as attacks and the verifier see it.
-
-    Attributes:
-        frozen: Makes a fast function from images to logits, for attacks.
-        stochastic: Whether repeated passes over the same images disagree.
-    """
-
-    def __init__(
-        self,
-        plain: LogitsFn,
-        frozen: Callable[[], LogitsFn],
-        image_shape: tuple[int, ...],
-        weights: Sequence[Any],
-    ) -> None:
-        self.frozen, self.image_shape, self._weights = frozen, image_shape, weights
-        self._strategy = tf.distribute.get_strategy()
-        self._plain = tf.function(plain, [tf.TensorSpec((None, *image_shape))], autograph=False)
-        passes = np.stack([self.logits(logits.probe_images(image_shape)) for _ in range(5)])
-        self.class_count: int = passes.shape[-1]
-        self.stochastic = bool(np.ptp(passes, axis=0).max() > 1e-4 * np.abs(passes).max())
-        # A stochastic model often runs many copies of each image.
-        self.batch_size = max(parallel.batch_size(image_shape) // (16 if self.stochastic else 1), 2)
-
-    def logits(self, images: Any) -> np.ndarray:
-        """The model's own answer, in true float32."""
-        reduced = tf.config.experimental.tensor_float_32_execution_enabled()
-        tf.config.experimental.enable_tensor_float_32_execution(False)
-        try:
-            # Workers all go by the chief's answer, so that rounding never parts their ways.
-            return np.asarray(cluster.from_each_worker(self._strategy, self._plain(images))[0])
-        finally:
-            tf.config.experimental.enable_tensor_float_32_execution(reduced)
-
-    def logits_of(self, pool: Pool) -> np.ndarray:
-        batches = pool.chunks(self.batch_size)
-        scores = np.concatenate([self.logits(pool.floats(rows)) for rows in batches])
-        if (bad := np.isnan(scores).any(1)).any():
-            raise InputError(f"The model returns NaN for image {bad.argmax()} of {pool.name}.")
-        return scores
-
-    def digest(self) -> str:
-        """Identifies the model by its weights and, unless it is stochastic, by its answers."""
-        digest = hashlib.sha256()
-        for weight in self._weights:
-            digest.update(np.asarray(weight.numpy()).tobytes())
-        if not self.stochastic:
-            digest.update(self.logits(logits.probe_images(self.image_shape)).round(2).tobytes())
-        return digest.hexdigest()[:16]
 
 
 def keras_file(path: Path) -> Path:

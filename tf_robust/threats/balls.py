@@ -13,9 +13,9 @@ from typing import Any, ClassVar
 
 import tensorflow as tf
 
-from tf_robust import rows
-from tf_robust.errors import InputError
-from tf_robust.rng import Rng
+from tf_robust.ground import rows
+from tf_robust.ground.errors import InputError
+from tf_robust.ground.rng import Rng
 
 
 @dataclasses.dataclass(frozen=True)

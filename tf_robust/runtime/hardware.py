@@ -6,25 +6,14 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from tf_robust.errors import InputError
-
 
 def has_gpu() -> bool:
     """Whether networks should go through XLA, which slows convolutions many times on a CPU."""
     return bool(tf.config.get_visible_devices("GPU"))
 
 
-def compute_dtype(precision: str) -> tf.DType:
-    """The type that convolutions run in, for "auto", "bfloat16" or "float32"."""
-    if precision not in ("auto", "bfloat16", "float32"):
-        raise InputError(f"precision must be 'auto', 'bfloat16' or 'float32', not {precision!r}.")
-    if precision == "auto":
-        return tf.bfloat16 if _has_fast_bfloat16() else tf.float32
-    return tf.as_dtype(precision)
-
-
 @functools.cache
-def _has_fast_bfloat16() -> bool:
+def has_fast_bfloat16() -> bool:
     if gpus := tf.config.get_visible_devices("GPU"):
         details = map(tf.config.experimental.get_device_details, gpus)
         return all(gpu.get("compute_capability", (0, 0)) >= (8, 0) for gpu in details)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 
 PathLike = str | os.PathLike[str]
 

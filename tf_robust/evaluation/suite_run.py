@@ -9,16 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from tf_robust import parallel
 from tf_robust.data import storage
 from tf_robust.data.pool import Pool
-from tf_robust.errors import InputError
 from tf_robust.evaluation import distances, suites, transfer
-from tf_robust.evaluation.driver import Arsenal, Driver
+from tf_robust.evaluation.driver import AttackSet, Driver
 from tf_robust.evaluation.journal import Journal
 from tf_robust.evaluation.ledger import Ledger
 from tf_robust.evaluation.results import Example, ThreatResult
-from tf_robust.evaluation.subject import Classifier
+from tf_robust.ground.errors import InputError
+from tf_robust.network import Classifier
+from tf_robust.runtime import parallel
 from tf_robust.threats import Threat
 
 Progress = Callable[[str, float], None]
@@ -35,7 +35,7 @@ def check_suite(suite: str) -> None:
 
 
 @dataclasses.dataclass
-class Campaign:
+class SuiteRun:
     """The settings of an evaluation, and the clean `logits` of its `pool`.
 
     Attributes:
@@ -62,7 +62,7 @@ class Campaign:
     ) -> tuple[list[ThreatResult], np.ndarray]:
         """The results for `threats` of one norm, and the first images' distances."""
         threats = sorted(threats, key=lambda threat: threat.epsilon)
-        arsenal = Arsenal(self.classifier, threats[0])
+        attacks = AttackSet(self.classifier, threats[0])
         losses = {**self.sources, "": transfer.cross_entropy_of(self.classifier)}
         crafters = {
             (name, threat): transfer.pgd20(loss, threat)
@@ -82,7 +82,7 @@ class Campaign:
             ledger = Ledger(
                 self.classifier, threats, self.pool.floats(rows), labels, logits.argmax(1)
             )
-            driver = Driver(ledger, arsenal, logits, int(rows[0]), self.seed)
+            driver = Driver(ledger, attacks, logits, int(rows[0]), self.seed)
             journal = Journal(self.folder, (identity, int(rows[0])), driver)
             for threat, (name, share, work) in self._stages(driver, crafters):
                 if (stage := f"{threat.epsilon} {name}") not in journal.done:
@@ -98,23 +98,23 @@ class Campaign:
 
     def _stages(
         self, driver: Driver, crafters: dict[tuple[str, Threat], parallel.Compiled]
-    ) -> Iterator[tuple[Threat, suites.Stage]]:
+    ) -> Iterator[tuple[Threat, suites.Step]]:
         for threat in driver.ledger.threats:
             if self.blind:
                 driver.notes[f"{suites.ESCALATED} {threat}"] = 1
             if self.suite == "pgd":
                 pgd = functools.partial(_pgd, driver, threat, crafters["", threat])
-                yield threat, suites.Stage("PGD-20", 0, pgd)
+                yield threat, suites.Step("PGD-20", 0, pgd)
             else:
                 suite = suites.standard if self.suite == "standard" else suites.fast
                 yield from zip(itertools.repeat(threat), suite(driver, threat))
             for name in self.sources:
                 work = functools.partial(_transfer, driver, name, threat, crafters[name, threat])
-                yield threat, suites.Stage(f"transfer from {name}", 1, work)
+                yield threat, suites.Step(f"transfer from {name}", 1, work)
         rows = np.arange(min(self.distance_count - driver.offset, len(driver.logits)))
         if len(rows):
             work = functools.partial(distances.shrink, driver, rows)
-            yield driver.ledger.threats[-1], suites.Stage(distances.NAME, 1, work)
+            yield driver.ledger.threats[-1], suites.Step(distances.NAME, 1, work)
 
     def _block_result(self, driver: Driver, threat: Threat, broken_by: np.ndarray) -> ThreatResult:
         ledger = driver.ledger

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_robust import hardware
+from tf_robust import runtime
 
 _HELPER = futures.ThreadPoolExecutor(1)
 
@@ -25,7 +25,7 @@ class Compiled:
     def __init__(self, function: Callable[..., Any], *, fused: bool = False) -> None:
         self._function = function
         self._strategy = tf.distribute.get_strategy()
-        self._xla = hardware.has_gpu()
+        self._xla = runtime.current().compiles
         self._most_waste = 4.0 if self._xla else 1.12 if fused else 1.0
         self._threads = 2 if not self._xla and self._strategy.num_replicas_in_sync == 1 else 1
         self._sizes: set[int] = set()
@@ -103,15 +103,9 @@ def loop_body(function: Callable[..., Any]) -> Callable[..., Any]:
     In a graph with cycles, oneDNN's rewrite may meet a max-pooling's gradient before the pooling,
     and then leaves it to a kernel that is ten times slower.
     """
-    if hardware.has_gpu() or tf.executing_eagerly():
+    if runtime.current().compiles or tf.executing_eagerly():
         return function
     body: Callable[..., Any] = tf.function(
         function, autograph=False, experimental_attributes={"_noinline": True}
     )
     return body
-
-
-def batch_size(image_shape: tuple[int, ...]) -> int:
-    """How many images to run at once outside training."""
-    pixels = (1 << 19) * tf.distribute.get_strategy().num_replicas_in_sync
-    return int(np.clip(pixels // (image_shape[0] * image_shape[1]), 8, 4096))

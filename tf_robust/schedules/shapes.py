@@ -3,7 +3,6 @@
 They know nothing of epochs or steps, so a recipe keeps its shape when its length changes.
 """
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 
 Schedule = Callable[[tf.Tensor], tf.Tensor]
 
@@ -54,33 +53,6 @@ def step_decay(milestones: Sequence[float] = (0.5, 0.75), factor: float = 0.1) -
         factor
         ** tf.reduce_sum(tf.cast(progress >= tf.constant(milestones, tf.float32), tf.float32))
     )
-
-
-@dataclasses.dataclass(frozen=True)
-class Ramp:
-    """A gentle start for adversarial training, which can stall at chance under the full attack.
-
-    Attributes:
-        share: The share of training over which ε rises.
-        start: ε at the first step, as a share of the whole.
-        steps: The number of attack steps meanwhile, if fewer than usual.
-    """
-
-    share: float = 0.4
-    start: float = 0.0
-    steps: int | None = None
-
-    def __post_init__(self) -> None:
-        if not (0 < self.share <= 1 and 0 <= self.start <= 1):
-            raise InputError(f"A ramp's share and start lie between 0 and 1, unlike {self}.")
-
-    def at(self, progress: tf.Tensor, full_steps: int) -> dict[str, Any]:
-        """The `scale` and `steps` to give `PGD`."""
-        scale = piecewise([(0, self.start), (self.share, 1)])(progress)
-        if self.steps is None:
-            return {"scale": scale}
-        steps = tf.where(progress < self.share, min(self.steps, full_steps), full_steps)
-        return {"scale": scale, "steps": steps}
 
 
 class LearningRate(keras.optimizers.schedules.LearningRateSchedule):  # type: ignore[misc]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 
 
 class Embedded(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_robust.errors import InputError
+from tf_robust.ground.errors import InputError
 
 
 def default_strategy() -> tf.distribute.Strategy:

@@ -1,0 +1,68 @@
+"""A model whose conventions are settled, as attacks and the verifier see it."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_robust import runtime
+from tf_robust.data import Pool
+from tf_robust.ground.errors import InputError
+from tf_robust.network import logits
+from tf_robust.network.logits import LogitsFn
+from tf_robust.runtime import cluster
+
+
+class Classifier:
+    """A model as attacks and the verifier see it.
+
+    Attributes:
+        frozen: Makes a fast function from images to logits, for attacks.
+        stochastic: Whether repeated passes over the same images disagree.
+    """
+
+    def __init__(
+        self,
+        plain: LogitsFn,
+        frozen: Callable[[], LogitsFn],
+        image_shape: tuple[int, ...],
+        weights: Sequence[Any],
+    ) -> None:
+        self.frozen, self.image_shape, self._weights = frozen, image_shape, weights
+        self._strategy = tf.distribute.get_strategy()
+        self._plain = tf.function(plain, [tf.TensorSpec((None, *image_shape))], autograph=False)
+        passes = np.stack([self.logits(logits.probe_images(image_shape)) for _ in range(5)])
+        self.class_count: int = passes.shape[-1]
+        self.stochastic = bool(np.ptp(passes, axis=0).max() > 1e-4 * np.abs(passes).max())
+        # A stochastic model often runs many copies of each image.
+        self.batch_size = max(
+            runtime.current().images_at_once(image_shape) // (16 if self.stochastic else 1), 2
+        )
+
+    def logits(self, images: Any) -> np.ndarray:
+        """The model's own answer, in true float32."""
+        reduced = tf.config.experimental.tensor_float_32_execution_enabled()
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        try:
+            # Workers all go by the chief's answer, so that rounding never parts their ways.
+            return np.asarray(cluster.from_each_worker(self._strategy, self._plain(images))[0])
+        finally:
+            tf.config.experimental.enable_tensor_float_32_execution(reduced)
+
+    def logits_of(self, pool: Pool) -> np.ndarray:
+        batches = pool.chunks(self.batch_size)
+        scores = np.concatenate([self.logits(pool.floats(rows)) for rows in batches])
+        if (bad := np.isnan(scores).any(1)).any():
+            raise InputError(f"The model returns NaN for image {bad.argmax()} of {pool.name}.")
+        return scores
+
+    def digest(self) -> str:
+        """Identifies the model by its weights and, unless it is stochastic, by its answers."""
+        digest = hashlib.sha256()
+        for weight in self._weights:
+            digest.update(np.asarray(weight.numpy()).tobytes())
+        if not self.stochastic:
+            digest.update(self.logits(logits.probe_images(self.image_shape)).round(2).tobytes())
+        return digest.hexdigest()[:16]

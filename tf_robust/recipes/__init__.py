@@ -1,0 +1,1 @@
+"""Turns gin files and keywords into plain settings. Only this package knows gin."""
