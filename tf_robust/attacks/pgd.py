@@ -122,6 +122,11 @@ def NFGSM(threat: Threat) -> PGD:  # noqa: N802
     return PGD(threat, steps=1, relative_step=1.0, noise=2.0, project=False)
 
 
+def pgd20(threat: Threat) -> PGD:
+    """The attack that this project calls PGD-20: 20 steps of ε/10 from one random start."""
+    return PGD(threat, steps=20, relative_step=0.1)
+
+
 def input_gradient(
     tape: tf.GradientTape, loss: tf.Tensor, images: tf.Tensor, weights: Any = None
 ) -> tf.Tensor:

@@ -65,7 +65,7 @@ class SuiteRun:
         attacks = AttackSet(self.classifier, threats[0])
         losses = {**self.sources, "": transfer.cross_entropy_of(self.classifier)}
         crafters = {
-            (name, threat): transfer.pgd20(loss, threat)
+            (name, threat): transfer.crafter(loss, threat)
             for name, loss in losses.items()
             for threat in threats
         }

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_robust import losses
 from tf_robust.attacks.instance import instance_loss
-from tf_robust.attacks.pgd import PGD, LossFn
+from tf_robust.attacks.pgd import LossFn, pgd20
 from tf_robust.ground.errors import InputError
 from tf_robust.ground.rng import Rng
 from tf_robust.losses import contrastive
@@ -75,9 +75,9 @@ def cross_entropy_of(classifier: Classifier) -> LossMaker:
     return make
 
 
-def pgd20(make_loss: LossMaker, threat: Threat) -> parallel.Compiled:
-    """20 steps of ε/10 from one random start, as RoCL's tables use. For `Driver.craft`."""
-    attack = PGD(threat, steps=20, relative_step=0.1)
+def crafter(make_loss: LossMaker, threat: Threat) -> parallel.Compiled:
+    """PGD-20 on a loss, as a function of a batch and a seed that `Driver.craft` can call."""
+    attack = pgd20(threat)
 
     def craft(batch: tuple[tf.Tensor, tf.Tensor], seed: tf.Tensor) -> tf.Tensor:
         rng = Rng(seed)

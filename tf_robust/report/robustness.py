@@ -14,6 +14,17 @@ from tf_robust.ground import files
 from tf_robust.report.blocks import Card, Section, Share, Strip, Table, write_page
 from tf_robust.report.charts import radius_chart
 from tf_robust.report.curves import History, training_curves
+from tf_robust.threats import Threat
+
+
+def file_names(threats: Sequence[Threat], keep_adversarial: bool) -> list[str]:
+    """The files that `write_report` writes for an evaluation with these settings."""
+    kept = [_adversarial_file(threat) for threat in threats if keep_adversarial]
+    return ["results.json", "report.html", "examples.npz", *dict.fromkeys(kept)]
+
+
+def _adversarial_file(threat: Threat) -> str:
+    return f"adversarial_{slug(threat)}.npz"
 
 
 def write_report(
@@ -33,7 +44,7 @@ def write_report(
         histories: The training logs of each stage.
     """
     folder = Path(folder)
-    arrays = {"examples": results.per_image()}
+    arrays = {"examples.npz": results.per_image()}
     for result in results.threats:
         if result.adversarial is not None:
             content = {
@@ -41,9 +52,9 @@ def write_report(
                 "label": results.labels,
                 "broken": ~result.robust,
             }
-            arrays[f"adversarial_{slug(result.threat)}"] = content
+            arrays[_adversarial_file(result.threat)] = content
     for name, content in arrays.items():
-        with files.atomic(folder / f"{name}.npz") as draft:
+        with files.atomic(folder / name) as draft:
             np.savez(draft, allow_pickle=False, **content)
     sections = [
         _summary(results, before),
