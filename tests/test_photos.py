@@ -105,6 +105,7 @@ def test_litter_is_ignored_and_names_survive(tmp_path):
         (folder / name).write_bytes(b"litter")
     pool = load(folder).train
     assert pool.classes == ("Bär", "é", "猫")
+    assert pool.only([1, 0]).spellings == ("e\u0301", "Bär")
     found = {
         image.tobytes(): label
         for image, label in zip(pool.images[np.arange(30)], pool.labels, strict=True)

@@ -108,6 +108,9 @@ def _pool(files: listing.Listing, classes: list[str], shape: Sequence[int], name
     if files.names is not None:
         labels = [*map({name: index for index, name in enumerate(classes)}.get, files.names)]
     pool = Pool.of(storage.open_npy(cached), labels, classes if labels else None, name)
+    spelt = dict(zip(files.names or (), files.spelt or (), strict=True))
+    if any(name != spelling for name, spelling in spelt.items()):
+        pool = dataclasses.replace(pool, spellings=tuple(spelt.get(c, c) for c in classes))
     keys = np.load(key_file)
     pool = dataclasses.replace(pool, keys=keys, paths=np.array([*map(str, files.paths)], object))
     # Folders list class after class. Mixing them makes the first N images a fair sample, and

@@ -30,7 +30,12 @@ class Listing:
     """Image files and the name of each one's class, or None for unlabelled files."""
 
     paths: list[Path]
-    names: list[str] | None
+    spelt: list[str] | None
+
+    @property
+    def names(self) -> list[str] | None:
+        """The class names in one form, since macOS stores accents apart from their letters."""
+        return self.spelt and [unicodedata.normalize("NFC", name) for name in self.spelt]
 
 
 def list_splits(folder: Path) -> dict[str, Listing]:
@@ -106,8 +111,7 @@ def _classes(folder: Path) -> Listing:
         if not found:
             _log.warning("The class folder %s has no images.", subfolder)
         paths += found
-        # macOS stores accents apart from their letters, and other systems do not.
-        names += [unicodedata.normalize("NFC", readable(subfolder.name))] * len(found)
+        names += [readable(subfolder.name)] * len(found)
     if not paths:
         raise InputError(f"There are no images in {folder}.")
     return Listing(paths, names)

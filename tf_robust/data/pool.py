@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_robust.data import storage
+from tf_robust.data import sampling, storage
 from tf_robust.ground.errors import InputError
 
 _ROUNDING = 1e-4
@@ -26,6 +26,8 @@ class Pool:
         keys: A hash of each image's file, which keeps copies on one side of a split.
         seen: For generated images, the `fingerprints` of those that their generator trained on.
         paths: Each image's file, if it has one of its own.
+        spellings: Each of `classes` as its folder is spelt on disk, or None if all are the same.
+            They differ where a system stores accents apart from their letters, as macOS does.
     """
 
     images: storage.Images
@@ -35,6 +37,7 @@ class Pool:
     keys: np.ndarray | None = None
     seen: np.ndarray | None = None
     paths: np.ndarray | None = None
+    spellings: tuple[str, ...] | None = None
 
     @classmethod
     def of(
@@ -102,17 +105,41 @@ class Pool:
             raise InputError(f"{self.name} lacks some of the classes {list(classes)}.")
         rows, labels = np.nonzero(matches)
         names = tuple(self.classes[c] if self.classes else str(c) for c in classes)
-        return dataclasses.replace(self.select(rows), labels=labels.astype(np.int32), classes=names)
+        return self.select(rows).relabelled(labels.astype(np.int32), names)
+
+    def relabelled(self, labels: np.ndarray | None, classes: Sequence[str] | None) -> "Pool":
+        """The same images with other labels and class names. A name keeps its spelling."""
+        names = tuple(classes or ())
+        known = dict(zip(self.classes or (), self.spellings or (), strict=False))
+        spelt = tuple(known.get(name, name) for name in names)
+        return dataclasses.replace(
+            self, labels=labels, classes=names or None, spellings=None if spelt == names else spelt
+        )
 
     def shuffled(self) -> "Pool":
         """The images in a random order that never changes, so that the first few are a sample."""
         return self.select(np.random.default_rng(0).permutation(len(self)))
 
     def first(self, count: int | None) -> "Pool":
-        """The first `count` images, or all if there are fewer."""
+        """A fair sample of `count` images, or all if there are fewer. See `sample_rows`."""
+        rows = self.sample_rows(count)
+        return self if len(rows) == len(self) else self.select(rows)
+
+    def sample_rows(self, count: int | None) -> np.ndarray:
+        """The rows of a fair sample of `count` images, which depend on the labels alone.
+
+        They are the first rows, so that figures compare with published ones. If the set is sorted
+        by class, wholly or in part, they are drawn from every class in proportion instead.
+        """
         if count is not None and count < 1:
             raise InputError(f"At least one image of {self.name} is needed, not {count}.")
-        return self if count is None or count >= len(self) else self.select(np.arange(count))
+        if count is None or count >= len(self):
+            return np.arange(len(self))
+        return np.arange(count) if self.labels is None else sampling.fair_rows(self.labels, count)
+
+    def head(self, count: int | None) -> "Pool":
+        """The first `count` rows, whatever their classes."""
+        return self.select(Pool(self.images, name=self.name).sample_rows(count))
 
     def floats(self, rows: np.ndarray | None = None) -> np.ndarray:
         """The given rows, or all, as float32 in [0, 1]."""
@@ -158,14 +185,14 @@ class Pool:
         elif self.classes and len(self.classes) != class_count:
             raise InputError(
                 f"The model has {class_count} classes and no names for them, but {self.name} has "
-                f"{len(self.classes)}: {list(self.classes)}. SampleMaker every class, or name each "
+                f"{len(self.classes)}: {list(self.classes)}. Supply every class, or name each "
                 "folder after its class index."
             )
         else:
             self.check_labels(class_count)
             classes = classes or self.classes
         labels = None if self.labels is None else np.array(mapping, np.int32)[self.labels]
-        pool = dataclasses.replace(self, labels=labels, classes=tuple(classes) if classes else None)
+        pool = self.relabelled(labels, classes)
         pool.check_labels(class_count)
         return pool
 
@@ -192,6 +219,7 @@ def join(pools: Sequence[Pool], name: str | None = None) -> Pool:
         name or first.name,
         keys=joined([pool.keys for pool in pools]),
         paths=joined([pool.paths for pool in pools]),
+        spellings=first.spellings,
     )
 
 

@@ -81,7 +81,7 @@ def hold_out(pool: Pool, count: int) -> tuple[Pool, Pool]:
 def compared(pool: Pool) -> np.ndarray:
     """The fingerprints by which leaks are found: those of the first 2 GiB of `pool`."""
     count = len(pool) * _MOST_COMPARED_BYTES // storage.size_of(pool.images)
-    return pool.first(max(count, 1)).fingerprints()
+    return pool.head(max(count, 1)).fingerprints()
 
 
 def _refuse_overlap(train: Pool, held_out: Pool) -> None:
@@ -89,5 +89,5 @@ def _refuse_overlap(train: Pool, held_out: Pool) -> None:
     if (share := np.isin(compared(held_out), compared(train)).mean()) > _NATURAL_DUPLICATES:
         raise InputError(
             f"{share:.0%} of the held-out images of {held_out.name} are training images too. "
-            "SampleMaker others, or none to have some held out. `tf-robust check` lists duplicates."
+            "Supply others, or none to have some held out. `tf-robust check` lists duplicates."
         )
