@@ -22,8 +22,13 @@ SCALINGS: dict[str, Callable[[Any], Any]] = {
     "signed": lambda images: layers.Rescaling(2.0, -1.0)(images),
     "imagenet": lambda x: layers.Normalization(mean=_IMAGENET_MEAN, variance=_IMAGENET_VARIANCE)(x),
     "caffe": _caffe,
+    "bgr": lambda images: keras.ops.flip(images, -1),
+    "bgr-0-255": lambda images: SCALINGS["0-255"](SCALINGS["bgr"](images)),
+    "bgr-signed": lambda images: SCALINGS["signed"](SCALINGS["bgr"](images)),
+    "bgr-imagenet": lambda images: SCALINGS["imagenet"](SCALINGS["bgr"](images)),
 }
-"""What a model may expect. The last three are keras.applications' "tf", "torch" and "caffe"."""
+"""What a model may expect. "signed", "imagenet" and "caffe" are the modes "tf", "torch" and
+"caffe" of keras.applications. The "bgr" forms reverse the channels first, as OpenCV reads them."""
 
 
 def with_pixels(model: keras.Model, pixels: str, image_shape: Any = None) -> keras.Model:

@@ -13,62 +13,99 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 from tf_robust import models
 from tf_robust.data import Pool
 from tf_robust.ground.errors import InputError
-from tf_robust.network import logits, stored
+from tf_robust.network import class_names, logits, stored
 from tf_robust.network.classifier import Classifier
+from tf_robust.network.convention import Convention
 from tf_robust.network.logits import LogitsFn
 from tf_robust.network.runner import Network
-from tf_robust.network.scaling import on_unit_pixels
+from tf_robust.network.scaling import on_unit_pixels, pixels_of
 
 
 @dataclasses.dataclass(frozen=True)
 class OpenedModel:
-    """A model before its input size is settled. Make one with `OpenedModel.of`.
-
-    Attributes:
-        image_shape: What it declares, if anything.
-        classes: The names that it carries, if any.
-        pixels: What it expects, as a key of `models.SCALINGS`, or None to find out.
-    """
+    """A model with what is known of its conventions. Make one with `OpenedModel.of`."""
 
     model: Any
     name: str
     image_shape: tuple[int, ...] | None
     classes: Sequence[str] | None
-    pixels: str | None = None
+    pixels: str | None = "0-1"
+    encoder: bool = False
+    file: Path | None = None
+    pixels_from: str = "saved"
+    classes_from: str = "saved"
+    _classifiers: dict[Any, Classifier] = dataclasses.field(default_factory=dict, repr=False)
 
     @classmethod
-    def of(cls, model: Any, pixels: str | None = None) -> "OpenedModel":
-        if isinstance(model, OpenedModel):
-            return model
+    def of(
+        cls, model: Any, pixels: str | None = None, classes: class_names.Names | None = None
+    ) -> "OpenedModel":
         if pixels not in (None, *models.SCALINGS):
             raise InputError(f"pixels must be one of {', '.join(models.SCALINGS)}, not {pixels!r}.")
+        opened = model if isinstance(model, OpenedModel) else cls._open(model)
+        if pixels:
+            opened = dataclasses.replace(opened, pixels=pixels, pixels_from="given")
+        if classes is not None:
+            names = class_names.read(classes)
+            opened = dataclasses.replace(opened, classes=names, classes_from="given")
+        return opened
+
+    @classmethod
+    def _open(cls, model: Any) -> "OpenedModel":
         if isinstance(model, keras.Model):
-            return cls(model, model.name, stored.declared_shape(model), None, pixels)
+            return cls(model, model.name, stored.declared_shape(model), None, None)
         if not isinstance(model, str | os.PathLike):
             raise InputError(f"A model is a Keras model or a path, not {type(model).__name__}.")
         path = Path(model).expanduser()
-        if folder := _newest_saved_model(path):
+        if not (path / "model.keras").exists() and (folder := _newest_saved_model(path)):
             saved = _Saved(folder)
-            return cls(saved, str(model), saved.image_shape, saved.classes, pixels)
-        found = stored.load(keras_file(path))
-        return cls(
-            found.model, str(model), found.image_shape, found.classes, pixels or found.pixels
-        )
+            return cls(saved, str(model), saved.image_shape, saved.classes, None, file=folder)
+        if (path / "encoder.keras").exists() and not (path / "model.keras").exists():
+            path /= "encoder.keras"
+        found = stored.load(path := keras_file(path))
+        shape, classes = found.image_shape, found.classes
+        return cls(found.model, str(model), shape, classes, found.pixels, found.encoder, path)
 
-    def settled(self, pool: Pool) -> "OpenedModel":
-        """This model, with the names of the classes of `pool` if it has none."""
-        count = self.classifier(pool.image_shape).class_count
-        return dataclasses.replace(self, classes=pool.aligned(count, self.classes).classes)
+    @property
+    def convention(self) -> Convention:
+        """The pixels and the classes, and where each came from."""
+        source = self.pixels_from if self.pixels else "assumed"
+        return Convention(self.pixels or "0-1", source, self.classes, self.classes_from)
+
+    def settled(self, pool: Pool | None, *, for_training: bool = False) -> "OpenedModel":
+        """This model with its conventions decided, by the images of `pool` if there are any."""
+        opened, shape = self, self.image_shape if pool is None else pool.image_shape
+        if shape and not self.pixels and isinstance(self.model, keras.Model):
+            pixels = pixels_of(self.model, shape)
+            source = "assumed" if pixels == "0-1" else "layers"
+            opened = dataclasses.replace(opened, pixels=pixels, pixels_from=source)
+        if pool is None or pool.labels is None or self.encoder or self.classes:
+            return opened
+        classes = opened.aligned(pool).classes
+        return dataclasses.replace(opened, classes=classes, classes_from="assumed")
 
     def aligned(self, pool: Pool) -> Pool:
         """`pool` with its labels numbered as the outputs of this settled model are."""
         return pool.aligned(self.classifier(pool.image_shape).class_count, self.classes)
 
-    def classifier(self, image_shape: tuple[int, ...]) -> "Classifier":
+    def classifier(self, image_shape: tuple[int, ...]) -> Classifier:
+        """The model as a function from [0, 1] images to logits. It is only made once."""
+        key = (id(self.model), self.pixels, tuple(image_shape), tf.distribute.get_strategy())
+        if key not in self._classifiers:
+            self._classifiers[key] = self._classifier(tuple(image_shape))
+        return self._classifiers[key]
+
+    def as_keras(self, image_shape: tuple[int, ...]) -> keras.Model:
+        """A Keras 3 model from [0, 1] images to one tensor, for training."""
+        if not isinstance(self.model, keras.Model):
+            raise InputError(f"{self.name} is a SavedModel, which cannot be trained.")
+        return on_unit_pixels(self.model, self.pixels, image_shape)
+
+    def _classifier(self, image_shape: tuple[int, ...]) -> Classifier:
         if isinstance(self.model, _Saved):
             function = self.model.logits_fn(image_shape, self.pixels or "0-1")
             return Classifier(function, lambda: function, image_shape, self.model.weights)
-        network = Network(on_unit_pixels(self.model, self.pixels, image_shape), image_shape)
+        network = Network(self.as_keras(image_shape), image_shape)
         return Classifier(network.plain, network.frozen, image_shape, self.model.weights)
 
 
