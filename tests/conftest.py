@@ -10,10 +10,13 @@ import pytest
 import tensorflow as tf
 
 from tf_robust.cli.main import run
+from tf_robust.runtime import hardware
 
 from . import helpers
 
-tf.config.set_visible_devices([], "GPU")
+# Several test processes share any GPU.
+for gpu in tf.config.list_physical_devices("GPU"):
+    tf.config.experimental.set_memory_growth(gpu, True)
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
@@ -24,9 +27,16 @@ hypothesis.settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)
-def _isolated(tmp_path, monkeypatch):
+def _isolated(tmp_path, monkeypatch, request):
     monkeypatch.setenv("TF_ROBUST_CACHE", str(tmp_path / "cache"))
     keras.utils.set_random_seed(0)
+    # Many tests compare to the last bit, which only a CPU repeats. test_runtime.py takes the GPU.
+    if "gpu" in request.fixturenames or not hardware.has_gpu():
+        yield
+    else:
+        monkeypatch.setattr(hardware, "has_gpu", lambda: False)
+        with tf.device("CPU"):
+            yield
 
 
 @pytest.fixture(scope="session")

@@ -28,11 +28,7 @@ def run(folder, make=MAKERS["trades"], stop_at=None, callbacks=(), best=None):
     keras.utils.set_random_seed(0)
     model = helpers.convnet(dropout=0.3)
     trainer = make(model)
-    trainer.folder = folder
     trainer.compile("adam")
-    trainer.prepare(Feed.of(IMAGES, LABELS, 8), 3)
-    checkpoints = Checkpoints(folder, {"best": best} if best else {})
-    epoch, step = divmod(checkpoints.restore(trainer), 3)
 
     def interrupt(batch, logs):
         if trainer.step == stop_at:
@@ -42,9 +38,9 @@ def run(folder, make=MAKERS["trades"], stop_at=None, callbacks=(), best=None):
         *callbacks,
         *filter(None, [best]),
         keras.callbacks.LambdaCallback(on_train_batch_end=interrupt),
-        checkpoints,
+        Checkpoints(folder),
     ]
-    trainer.fit(IMAGES, LABELS, 8, 3, 0, callbacks, initial_epoch=epoch, initial_step=step)
+    trainer.fit(IMAGES, LABELS, 8, 3, 0, callbacks)
     return model
 
 
@@ -110,3 +106,22 @@ def test_the_best_model_survives_a_restart(tmp_path):
     np.testing.assert_equal(
         run(tmp_path, callbacks=[Score()], best=KeepBest("score")).get_weights(), ends[0]
     )
+
+
+def test_a_second_fit_resumes_from_its_own_start(tmp_path):
+    def second_fit(*callbacks):
+        keras.utils.set_random_seed(0)
+        trainer = Standard(helpers.convnet())
+        trainer.compile("sgd")
+        trainer.fit(IMAGES, LABELS, 8, 1, 0)
+        trainer.fit(IMAGES, LABELS, 8, 2, 0, [*callbacks, Checkpoints(tmp_path, minutes=0)])
+        return trainer
+
+    def crash(batch, logs):
+        if batch == 1:
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        second_fit(keras.callbacks.LambdaCallback(on_train_batch_end=crash))
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    assert second_fit().step == 9

@@ -267,3 +267,17 @@ def test_a_mixed_loss_has_exactly_the_stated_shares():
     np.testing.assert_allclose(
         model.get_weights()[0], kernel - 0.45 * gradient(*real) - 0.55 * gradient(*other), atol=1e-5
     )
+
+
+def test_a_weight_that_the_output_does_not_use_is_left_alone():
+    class Unused(keras.Layer):
+        def build(self, _):
+            self.spare = self.add_weight(shape=(2,), initializer="ones")
+
+        def call(self, images):
+            return images
+
+    model = keras.Sequential([keras.Input(helpers.SHAPE), Unused(), helpers.convnet()])
+    losses = fit(Standard(model), epochs=3)["loss"]
+    assert losses[-1] < losses[0]
+    assert model.get_weights()[0].tolist() == [1, 1]

@@ -6,6 +6,7 @@ from tf_robust.evaluation import Results, evaluate
 from tf_robust.ground.errors import InputError
 from tf_robust.proxies import Sampler, rank
 from tf_robust.report import write_report
+from tf_robust.runtime import Runtime, hardware
 from tf_robust.schedules import Ramp
 from tf_robust.serving import export
 from tf_robust.threats import L1, L2, Linf
@@ -28,10 +29,12 @@ __all__ = [
     "Ramp",
     "Results",
     "RoCL",
+    "Runtime",
     "Sampler",
     "Standard",
     "evaluate",
     "export",
+    "hardware",
     "load",
     "mix",
     "rank",

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from tf_robust import losses
-from tf_robust.attacks.pgd import PGD, LossFn
+from tf_robust.attacks.pgd import PGD, LossFn, pgd20
 from tf_robust.ground.batch import Batch
 from tf_robust.ground.errors import InputError
 from tf_robust.ground.rng import Rng
@@ -99,6 +99,6 @@ class AdversarialTrainer(Trainer):
     def assess(self, batch: Batch, rng: Rng) -> Outcome:
         logits_fn = self.network.frozen()
         loss_fn = AdversarialTrainer.attack_loss(self, logits_fn, batch)
-        attack = PGD(self.attack.threat, steps=20)
+        attack = pgd20(self.attack.threat)
         logits = logits_fn(attack(loss_fn, batch.images, rng, scale=self.validation_scale()).images)
         return Outcome(losses.cross_entropy(logits, batch.targets), logits_fn(batch.images), logits)

@@ -14,7 +14,7 @@ from tf_robust.ground.errors import InputError
 from tf_robust.ground.rng import Rng
 from tf_robust.network import Network, all_layers, pixels_of
 from tf_robust.runtime import parallel
-from tf_robust.trainers import replicas
+from tf_robust.trainers import replicas, weights_file
 from tf_robust.trainers.averaging import Averaging
 from tf_robust.trainers.feed import Feed
 from tf_robust.trainers.fitting import Fitting
@@ -74,7 +74,7 @@ class Trainer(Fitting):
         self.fast_dtype, self.synchronized = runtime.current().dtype(precision), synchronized
         self.scores = Scores()
         self._averaging: Averaging | None = None
-        self._jit_parts = self._fuse_update = False
+        self._jit_parts = self._jit_is_untried = self._fuse_update = False
 
     @property
     def augmentations_compile(self) -> bool:
@@ -104,7 +104,7 @@ class Trainer(Fitting):
 
     def build(self, input_shape: Sequence[Any]) -> None:
         with self.distribute_strategy.scope():
-            shape = tuple(input_shape[1:])
+            shape = self._image_shape = tuple(input_shape[1:])
             self.network: Network = self.make_network(shape)
             self.build_objective(shape)
             if self.average_decay is not None:
@@ -146,7 +146,7 @@ class Trainer(Fitting):
         layers_compile = all(layer.supports_jit for layer in all_layers(self))
         whole = wanted and single and self.augmentations_compile and layers_compile
         # Where XLA cannot take the whole step, it still takes the attack, which is most of it.
-        self._jit_parts = wanted and not whole
+        self._jit_parts, self._jit_is_untried = wanted and not whole, wanted
         self._fuse_update = (
             jit_compile == "auto" and single and not whole and not options.get("run_eagerly")
         )
@@ -185,7 +185,9 @@ class Trainer(Fitting):
                     tf.add_n([tf.cast(penalty, tf.float32) for penalty in penalties])
                 )
             loss = self.optimizer.scale_loss(loss)
-        return outcome, tape.gradient(loss, weights, unconnected_gradients="zero")
+        found = zip(weights, tape.gradient(loss, weights), strict=True)
+        # A weight that the loss does not depend on has no gradient.
+        return outcome, [tf.zeros_like(w) if slope is None else slope for w, slope in found]
 
     def test_step(self, data: Any) -> dict[str, tf.Tensor]:
         batch = self._as_batch(data, 1.0)
@@ -199,6 +201,9 @@ class Trainer(Fitting):
         if not self.optimizer.built:
             with self.distribute_strategy.scope():
                 self.optimizer.build(self.trainable_weights)
+        if self._jit_is_untried and not self._xla_takes_model():
+            self.jit_compile = self._jit_parts = False
+        self._jit_is_untried = False
 
     def own_callbacks(self) -> list[keras.callbacks.Callback]:
         return [Guard(self.scores), *([self._averaging] if self._averaging else [])]
@@ -231,6 +236,30 @@ class Trainer(Fitting):
     def save(self, filepath: Any, *args: Any, **options: Any) -> None:
         """Saves the network alone, so that stock Keras loads what `ModelCheckpoint` writes."""
         self.model.save(filepath, *args, **options)
+
+    def save_weights(self, filepath: Any, overwrite: bool = True, **options: Any) -> None:
+        """Writes weights that the model alone can load, and the rest of the state beside them."""
+        weights_file.save(self, filepath, overwrite, **options)
+
+    def load_weights(self, filepath: Any, **options: Any) -> None:
+        """Loads the model's weights, and the state of training if `save_weights` wrote the file."""
+        weights_file.load(self, filepath, **options)
+
+    def _xla_takes_model(self) -> bool:
+        """Whether XLA has the ops of the model's passes, forwards and backwards."""
+        if not isinstance(self.network, Network):
+            return True
+
+        def passes(images: tf.Tensor) -> Any:
+            with tf.GradientTape() as tape:
+                tape.watch(images)
+                outputs = [self.network.frozen()(images)]
+                if not self._jit_parts:
+                    outputs.append(self.network.training(images, Rng(0)))
+            return outputs, tape.gradient(outputs, images)
+
+        compiled = tf.function(passes, autograph=False, jit_compile=True)
+        return parallel.xla_accepts(compiled, tf.zeros((2, *self._image_shape)))
 
     def _update(self, gradients: list[tf.Tensor]) -> None:
         self.optimizer.apply(gradients, self.trainable_weights)

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,6 +17,7 @@ from tf_robust.ground import files
 from tf_robust.ground.errors import InputError
 from tf_robust.runtime import cluster
 from tf_robust.trainers.fitting import Fitting, State
+from tf_robust.trainers.selection import KeepBest
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _WORK_PER_SAVE = 20
@@ -32,12 +33,15 @@ class Stateful(Protocol):
 
 
 class Checkpoints(keras.callbacks.Callback):  # type: ignore[misc]
-    """Saves after epochs, by the clock, and on SIGTERM and Ctrl-C. Put it last among callbacks.
+    """Saves the whole state of training, and resumes from the checkpoints that it finds.
 
-    Each checkpoint is one file, written whole or not at all. The newest two are kept.
+    It saves after epochs, by the clock, and on SIGTERM and Ctrl-C. Each checkpoint is one file that
+    is written whole or not at all, and the newest two are kept. Put it last among the callbacks.
 
     Args:
-        others: Callbacks whose state is saved along with the trainer's.
+        folder: Where the checkpoints of this one call of `fit` are kept.
+        others: Callbacks whose state is saved too, by name. A `KeepBest` that is passed to the
+            same `fit` is saved without being named.
         minutes: The longest time between saves.
 
     Attributes:
@@ -57,10 +61,24 @@ class Checkpoints(keras.callbacks.Callback):  # type: ignore[misc]
         self._handlers: dict[int, Any] = {}
         self._saved_at, self._save_took = time.monotonic(), 0.0
         self._good: Path | None = None
+        self._has_looked, self._first_step = False, 0
+
+    def resume(self, trainer: Fitting, callbacks: Sequence[Any]) -> int:
+        """Restores `trainer` the first time, and returns how many steps of its `fit` are done."""
+        trainer.folder = trainer.folder or self.folder
+        for callback in callbacks:
+            if isinstance(callback, KeepBest) and callback not in self._others.values():
+                self._others.setdefault("best", callback)
+        if self._has_looked:
+            return 0
+        self._first_step = trainer.step
+        if step := self.restore(trainer):
+            _log.info("Resuming %r from step %d.", self.folder.name, step)
+        return step and step - self._first_step
 
     def restore(self, trainer: Fitting) -> int:
         """Loads the newest sound checkpoint into a prepared `trainer`, and returns its step."""
-        step = self._restore(trainer)
+        step, self._has_looked = self._restore(trainer), True
         cluster.require_same_progress(trainer.distribute_strategy, step)
         return step
 
@@ -106,6 +124,7 @@ class Checkpoints(keras.callbacks.Callback):  # type: ignore[misc]
                 keys = [key for key in content if key.startswith(f"{name}/")]
                 part.set_state({key.removeprefix(f"{name}/"): content[key] for key in keys})
             self.history, self._good = json.loads(str(content["history"])), path
+            self._first_step = int(content.get("first_step", 0))
             return trainer.step
         if self._saved():
             raise InputError(
@@ -128,6 +147,7 @@ class Checkpoints(keras.callbacks.Callback):  # type: ignore[misc]
         started = time.monotonic()
         content: dict[str, Any] = {
             "format_version": files.FORMAT_VERSION,
+            "first_step": self._first_step,
             "history": json.dumps(self.history),
         }
         for name, part in self._parts(self.model).items():
@@ -143,11 +163,11 @@ class Checkpoints(keras.callbacks.Callback):  # type: ignore[misc]
         self._saved_at = time.monotonic()
         self._save_took = self._saved_at - started
         if self._stopping:
-            _log.warning("Stopped after saving step %d. The same command resumes.", self.model.step)
+            _log.warning("Stopped after saving step %d. Running it again resumes.", self.model.step)
             raise SystemExit(128 + self._stopping)
 
     def _parts(self, trainer: Fitting) -> dict[str, Stateful]:
         return {"trainer": trainer, **trainer.companions(), **self._others}
 
     def _saved(self) -> list[Path]:
-        return sorted(self.folder.glob("step_*.npz"), reverse=True)
+        return sorted(self.folder.glob(f"step_{'[0-9]' * 9}.npz"), reverse=True)

@@ -1,18 +1,29 @@
 """Keras's `fit`, with checked input, a step count for schedules, and exact resuming."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_robust import runtime
 from tf_robust.data import datasets, splits
 from tf_robust.ground.errors import InputError
 from tf_robust.trainers.feed import Feed, weighted_by_class
 
 State = dict[str, np.ndarray]
+
+
+@runtime_checkable
+class Resuming(Protocol):
+    """What `fit` asks of `Checkpoints`, beyond what Keras asks of any callback."""
+
+    def resume(self, trainer: "Fitting", callbacks: Sequence[Any]) -> int: ...
+
+    def release_signals(self) -> None: ...
 
 
 class Clock:
@@ -81,12 +92,15 @@ class Fitting(keras.Model):  # type: ignore[misc]
         """A copy of everything that decides how training goes on."""
         return {name: np.array(variable.numpy()) for name, variable in self._state().items()}
 
+    def can_take(self, state: State) -> bool:
+        """Whether `state` came from a trainer with the same model and optimizer as this one."""
+        shapes = {name: tuple(variable.shape) for name, variable in self._state().items()}
+        return shapes == {name: value.shape for name, value in state.items()}
+
     def set_state(self, state: State) -> None:
-        variables = self._state()
-        shapes = {name: tuple(variable.shape) for name, variable in variables.items()}
-        if shapes != {name: value.shape for name, value in state.items()}:
+        if not self.can_take(state):
             raise InputError("The checkpoint belongs to another model, optimizer or trainer.")
-        for name, variable in variables.items():
+        for name, variable in self._state().items():
             variable.assign(state[name])
 
     def fit(
@@ -112,8 +126,8 @@ class Fitting(keras.Model):  # type: ignore[misc]
         """As in Keras, on arrays, a `tf.data.Dataset`, a `Pool` or the stream of `mix`.
 
         Batches from arrays are always full, and of 128 images by default. `validation_split` is
-        drawn from each class. After `set_state`, `initial_step` says how many steps of
-        `initial_epoch` are already done.
+        drawn from each class. With a `Checkpoints` callback, training resumes from the newest
+        checkpoint in its folder. `initial_step` says how many steps of `initial_epoch` are done.
         """
         if validation_split and validation_data is None:
             if sample_weight is not None:
@@ -126,6 +140,15 @@ class Fitting(keras.Model):  # type: ignore[misc]
         steps = steps_per_epoch or feed.steps_per_epoch()
         if steps is None:
             raise InputError("The dataset repeats for ever, so fit() needs steps_per_epoch.")
+
+        callbacks = list(callbacks or ())
+        for callback in callbacks:
+            # Keras can tell which way is better only for metrics that were given to `compile`.
+            monitor = str(getattr(callback, "monitor", ""))
+            if getattr(callback, "mode", None) == "auto" and monitor.endswith("accuracy"):
+                callback.mode = "max"
+            if isinstance(callback, Resuming) and (done := callback.resume(self, callbacks)):
+                initial_epoch, initial_step = divmod(min(done, epochs * steps), steps)
 
         self._steps_to_skip = initial_step
         self.clock.end.assign(self.step - initial_step + (epochs - initial_epoch) * steps)
@@ -141,17 +164,23 @@ class Fitting(keras.Model):  # type: ignore[misc]
         if validation_data is not None:
             size = validation_batch_size or feed.batch_size
             validation_data = self._test_dataset(Feed.of(validation_data, None, size))
-        return super().fit(
-            dataset,
-            epochs=epochs,
-            verbose=verbose,
-            callbacks=[*self.own_callbacks(), *(callbacks or ())],
-            validation_data=validation_data,
-            shuffle=False,
-            initial_epoch=initial_epoch,
-            steps_per_epoch=steps_per_epoch if isinstance(feed.source, tf.data.Dataset) else None,
-            **options,
-        )
+        with runtime.true_float32(), contextlib.ExitStack() as cleanup:
+            for callback in callbacks:
+                if isinstance(callback, Resuming):
+                    cleanup.callback(callback.release_signals)
+            return super().fit(
+                dataset,
+                epochs=epochs,
+                verbose=verbose,
+                callbacks=[*self.own_callbacks(), *callbacks],
+                validation_data=validation_data,
+                shuffle=False,
+                initial_epoch=initial_epoch,
+                steps_per_epoch=steps_per_epoch
+                if isinstance(feed.source, tf.data.Dataset)
+                else None,
+                **options,
+            )
 
     def evaluate(
         self, x: Any = None, y: Any = None, batch_size: int | None = None, **options: Any
@@ -159,7 +188,8 @@ class Fitting(keras.Model):  # type: ignore[misc]
         """The scores of validation, by name. For figures to report, use `tf_robust.evaluate`."""
         if not options.get("_use_cached_eval_dataset"):
             x = self._test_dataset(Feed.of(x, y, batch_size))
-        return super().evaluate(x, **{**options, "return_dict": True})
+        with runtime.true_float32():
+            return super().evaluate(x, **{**options, "return_dict": True})
 
     def make_train_function(self, force: bool = False) -> None:
         if self.train_function is not None and not force:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from absl import app, flags
 
 from tf_robust.cli.options import COMMANDS
-from tf_robust.ground.errors import InputError
+from tf_robust.ground.errors import InputError, naming_arguments
 
 _HELP = {"-h", "--help", "-help", "--helpfull", "--helpshort"}
 
@@ -24,7 +24,8 @@ def main() -> None:
 def run(arguments: Sequence[str]) -> int:
     """Runs a command line, and returns its exit status."""
     try:
-        _dispatch(list(arguments))
+        with naming_arguments(None):
+            _dispatch(list(arguments))
         sys.stdout.flush()
     except InputError as error:
         print(f"Error: {_innermost(error)}", file=sys.stderr)

@@ -87,19 +87,12 @@ class Training:
                 parts = zip(self._source.shares, self._source.pools, strict=True)
                 mixed = [f"{share:.0%} {pool.name} ({len(pool):,} images)" for share, pool in parts]
                 _log.info("Each batch is %s.", " and ".join(mixed))
-            if step := checkpoints.restore(trainer):
-                _log.info(
-                    "Resuming %r from step %d of %d.", self.name, step, self._steps * stage.epochs
-                )
-            epoch, step = divmod(step, self._steps)
             try:
                 trainer.fit(
                     self._source,
                     batch_size=self._batch_size,
                     epochs=stage.epochs,
                     steps_per_epoch=self._steps,
-                    initial_epoch=epoch,
-                    initial_step=step,
                     class_weight=self._class_weights(),
                     validation_data=self._validation,
                     validation_freq=[*range(stage.epochs, 0, -stage.validate_every)],

@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -30,9 +31,21 @@ def atomic(path: Path) -> Iterator[Path]:
                 os.fsync(file.fileno())
         draft.replace(path)
     finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        draft.unlink(missing_ok=True)
+        remove(draft)
+
+
+def target_of_draft(name: str) -> str | None:
+    """The name that `atomic` would have given a draft called `name`, or None if it is no draft."""
+    match = re.fullmatch(r"\.(.+)\.\d+\.draft(\.[^.]+)?", name)
+    return match[1] + (match[2] or "") if match else None
+
+
+def remove(path: Path) -> None:
+    """Deletes a file or a folder, if it exists. A link is deleted, and never followed."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:
@@ -41,13 +54,15 @@ def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:
 
 
 def as_csv(rows: Iterable[Sequence[Any]]) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    """Returns CSV text. A cell that a spreadsheet would run as a formula gets an apostrophe."""
+    lines = []
     for row in rows:
-        writer.writerow(
+        # The csv module quotes the characters of its line ending, so that must have both.
+        csv.writer(text := io.StringIO(), lineterminator="\r\n").writerow(
             f"'{cell}" if str(cell).startswith(tuple("=+-@\t\r")) else cell for cell in row
         )
-    return text.getvalue()
+        lines.append(text.getvalue().removesuffix("\r\n") + "\n")
+    return "".join(lines)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from tf_robust.data import Pool
 from tf_robust.ground.errors import InputError
 from tf_robust.network import logits
 from tf_robust.network.logits import LogitsFn
-from tf_robust.runtime import cluster
+from tf_robust.runtime import cluster, parallel
 
 
 class Classifier:
@@ -33,23 +33,22 @@ class Classifier:
         self.frozen, self.image_shape, self._weights = frozen, image_shape, weights
         self._strategy = tf.distribute.get_strategy()
         self._plain = tf.function(plain, [tf.TensorSpec((None, *image_shape))], autograph=False)
+        self._in_pieces = parallel.Shrinking(lambda images: self._plain(images).numpy())
         passes = np.stack([self.logits(logits.probe_images(image_shape)) for _ in range(5)])
         self.class_count: int = passes.shape[-1]
         self.stochastic = bool(np.ptp(passes, axis=0).max() > 1e-4 * np.abs(passes).max())
-        # A stochastic model often runs many copies of each image.
-        self.batch_size = max(
-            runtime.current().images_at_once(image_shape) // (16 if self.stochastic else 1), 2
-        )
+        activations = _activations(self._plain.get_concrete_function().graph)
+        self.batch_size = runtime.current().images_at_once(image_shape, activations)
+        if self.stochastic and not runtime.current().eval_batch_size:
+            # A stochastic model often runs many copies of each image.
+            self.batch_size = max(self.batch_size // 16, 2)
 
     def logits(self, images: Any) -> np.ndarray:
         """The model's own answer, in true float32."""
-        reduced = tf.config.experimental.tensor_float_32_execution_enabled()
-        tf.config.experimental.enable_tensor_float_32_execution(False)
-        try:
-            # Workers all go by the chief's answer, so that rounding never parts their ways.
-            return np.asarray(cluster.from_each_worker(self._strategy, self._plain(images))[0])
-        finally:
-            tf.config.experimental.enable_tensor_float_32_execution(reduced)
+        with runtime.true_float32():
+            scores = self._in_pieces(images)
+        # Workers all go by the chief's answer, so that rounding never parts their ways.
+        return np.asarray(cluster.from_each_worker(self._strategy, scores)[0])
 
     def logits_of(self, pool: Pool) -> np.ndarray:
         batches = pool.chunks(self.batch_size)
@@ -66,3 +65,12 @@ class Classifier:
         if not self.stochastic:
             digest.update(self.logits(logits.probe_images(self.image_shape)).round(2).tobytes())
         return digest.hexdigest()[:16]
+
+
+def _activations(graph: tf.Graph) -> int:
+    """How many numbers `graph` computes for each image, or 0 if it hides them in a function."""
+    operations = graph.get_operations()
+    if any("PartitionedCall" in operation.type for operation in operations):
+        return 0
+    shapes = [tensor.shape for operation in operations for tensor in operation.outputs]
+    return sum(shape[1:].num_elements() or 0 for shape in shapes if shape.rank and shape[0] is None)

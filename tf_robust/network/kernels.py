@@ -83,7 +83,10 @@ class Kernels:
     def __call__(
         self, layer: keras.Layer, call: Callable[..., Any], inputs: Any, **options: Any
     ) -> tf.Tensor:
-        if any(value is not None for name, value in options.items() if name != "training"):
+        # Only `_batch_norm` can normalise by the batch without an update, fast path or not.
+        needed = self.statistics == "batch" and isinstance(layer, layers.BatchNormalization)
+        unusual = any(value is not None for name, value in options.items() if name != "training")
+        if unusual or not (needed or runtime.current().fast_path):
             return call(inputs, **options)
         if isinstance(layer, layers.Conv2D | layers.Dense):
             return self._linear(layer, inputs)

@@ -1,23 +1,68 @@
-"""What the machine is good at, which decides the default precision and compilation."""
+"""Facts about the machine. `Runtime` turns them into decisions."""
 
 import functools
 import os
+import platform
+import re
 from pathlib import Path
+from typing import Any
 
 import tensorflow as tf
 
+_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_WSL_DRIVER = Path("/usr/lib/wsl/lib/libcuda.so")
+
 
 def has_gpu() -> bool:
-    """Whether networks should go through XLA, which slows convolutions many times on a CPU."""
+    """Whether TensorFlow can use a GPU."""
     return bool(tf.config.get_visible_devices("GPU"))
 
 
-@functools.cache
-def has_fast_bfloat16() -> bool:
-    if gpus := tf.config.get_visible_devices("GPU"):
-        details = map(tf.config.experimental.get_device_details, gpus)
-        return all(gpu.get("compute_capability", (0, 0)) >= (8, 0) for gpu in details)
-    cpu = Path("/proc/cpuinfo")
-    if os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "0" or not cpu.exists():
+def has_unusable_gpu() -> bool:
+    """Whether the machine has an NVIDIA GPU that TensorFlow lacks the libraries to use."""
+    if "CUDA_VISIBLE_DEVICES" in os.environ or tf.config.list_physical_devices("GPU"):
         return False
-    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(cpu.read_text().split())
+    return _WSL_DRIVER.exists() or any(
+        vendor.read_text().strip() == _NVIDIA
+        and vendor.with_name("class").read_text().startswith(_DISPLAY_CLASS)
+        for vendor in _PCI_DEVICES.glob("*/vendor")
+    )
+
+
+def has_fast_bfloat16() -> bool:
+    """Whether the device has instructions for bfloat16. Without them it is slower than float32."""
+    if gpus := _gpu_details():
+        return all(gpu.get("compute_capability", (0, 0)) >= (8, 0) for gpu in gpus)
+    # These variables switch oneDNN off, or hold it to older instructions.
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper()
+    if os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "0" or limit in ("AVX2", "AVX512_CORE"):
+        return False
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(_cpu_details().split())
+
+
+@functools.cache
+def gpu_memory() -> int | None:
+    """The bytes that TensorFlow may use on the smallest GPU, or None without one."""
+    with tf.compat.v1.Session(graph=tf.Graph()) as session:
+        gpus = [device for device in session.list_devices() if device.device_type == "GPU"]
+    return min((gpu.memory_limit_bytes for gpu in gpus), default=None)
+
+
+def device_name() -> str:
+    """What the work runs on, such as "2 × NVIDIA H100" or "8 cores of AMD EPYC"."""
+    if gpus := _gpu_details():
+        return f"{len(gpus)} × {gpus[0].get('device_name', 'GPU')}"
+    model = re.search(r"model name\s*: (.*)", _cpu_details())
+    return f"{os.cpu_count()} CPU cores ({model[1] if model else platform.machine()})"
+
+
+def _gpu_details() -> list[dict[str, Any]]:
+    gpus = tf.config.get_visible_devices("GPU")
+    return [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
+
+
+@functools.cache
+def _cpu_details() -> str:
+    path = Path("/proc/cpuinfo")
+    return path.read_text() if path.exists() else ""
