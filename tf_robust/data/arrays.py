@@ -1,11 +1,9 @@
 """Reads files of arrays: `.npz`, whole or in parts, and the papers' own layouts."""
 
 import bz2
-import contextlib
 import math
 import zipfile
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,20 +12,10 @@ import scipy.io
 from tf_robust.data import storage
 from tf_robust.data.pool import Pool, join, natural_key
 from tf_robust.data.splits import Splits
+from tf_robust.data.storage import reading as reading
 from tf_robust.ground.errors import InputError
 
 _KEYS = (("image", "label"), ("images", "labels"), ("X", "Y"), ("x", "y"), ("X", "y"))
-
-
-@contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turns a parser's complaint into an error that names the file."""
-    try:
-        yield
-    except InputError:
-        raise
-    except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{path} is truncated or not in the expected format: {error}") from error
 
 
 def read_npz(path: Path, budget: int | None = None) -> Splits:
@@ -39,7 +27,8 @@ def read_npz(path: Path, budget: int | None = None) -> Splits:
             def small(key: str) -> np.ndarray | None:
                 if key not in present:
                     return None
-                return np.lib.format.read_array(archive.open(f"{key}.npy"), allow_pickle=False)
+                member = archive.getinfo(f"{key}.npy")
+                return storage.read_array(archive.open(member), member.file_size)
 
             classes = small("classes")
             return Pool.of(
@@ -70,8 +59,7 @@ def read_raw(path: Path) -> Pool:
     label_file = path.with_name(path.stem.removesuffix("images") + "labels.npy")
     if not label_file.exists():
         raise InputError(f"{path} needs its labels beside it, in {label_file.name}.")
-    with reading(label_file):
-        labels = np.load(label_file)
+    labels = storage.read_npy(label_file)
     size = path.stat().st_size
     side = math.isqrt(size // max(3 * len(labels), 1))
     if side == 0 or size != 3 * side * side * len(labels):

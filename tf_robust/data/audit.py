@@ -61,12 +61,14 @@ def _from_files(folder: Path) -> Iterator[Item | InputError]:
 
 
 def _from_arrays(source: str) -> Iterator[Item]:
-    for split, pool in vars(sources.load(source)).items():
+    for split, pool in sources.load(source).pools().items():
         for rows in pool.chunks() if pool else ():
             for row, pixels in zip(rows, pool.images[rows], strict=True):
                 index = UNLABELLED if pool.labels is None else pool.labels[row]
                 label = (
-                    pool.classes[index] if pool.classes and pool.labels is not None else str(index)
+                    pool.classes[int(index)]
+                    if pool.classes and pool.labels is not None
+                    else str(index)
                 )
                 yield Item(split, label, f"{source}, {split} row {row}", *_describe(pixels))
 

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 
-import numpy as np
 import tensorflow as tf
 
 from tf_robust.data import storage
@@ -12,20 +11,34 @@ from tf_robust.ground.errors import InputError
 
 
 def fit_to(images: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
-    """Stretches grey or RGB `images` to `shape`, bilinearly with antialiasing. The type is kept."""
+    """Stretches `images` to `shape`, bilinearly with antialiasing. The type is kept.
+
+    Grey, RGB and RGBA convert to one another. Images that gain an alpha channel are opaque, and
+    those that lose one are laid over white.
+    """
     height, width, channels = shape
+    given, white = images.shape[-1], 255 if images.dtype == tf.uint8 else 1
+    if given != channels and not {given, channels} <= {1, 3, 4}:
+        raise InputError(f"Images with {given} channels cannot be given {channels}.")
     result = tf.cast(images, tf.float32)
+    if given == 4 and channels < 4:
+        result = over_white(result, white)
     if tuple(images.shape[-3:-1]) != (height, width):
         result = tf.image.resize(result, (height, width), antialias=True)
-    if (images.shape[-1], channels) == (3, 1):
+    if channels == 1 < given:
         result = tf.image.rgb_to_grayscale(result)
-    elif (images.shape[-1], channels) == (1, 3):
+    elif given == 1 < channels:
         result = tf.image.grayscale_to_rgb(result)
-    elif images.shape[-1] != channels:
-        raise InputError(f"Images with {images.shape[-1]} channels cannot be given {channels}.")
+    if channels == 4 > given:
+        result = tf.concat([result, white * tf.ones_like(result[..., :1])], -1)
     if images.dtype == tf.uint8:
         return tf.saturate_cast(tf.round(result), tf.uint8)
     return tf.clip_by_value(result, 0.0, 1.0)
+
+
+def over_white(rgba: tf.Tensor, white: int = 255) -> tf.Tensor:
+    """The colours of float RGBA images, as they look on a white page."""
+    return white + (rgba[..., :3] - white) * rgba[..., 3:] / white
 
 
 def conform(pool: Pool, shape: Sequence[int] | None) -> Pool:
@@ -34,9 +47,5 @@ def conform(pool: Pool, shape: Sequence[int] | None) -> Pool:
         return pool
     size = min(storage.rows_per_chunk(shape), storage.rows_per_chunk(pool.image_shape))
     parts = (fit_to(tf.constant(pool.images[rows]), shape).numpy() for rows in pool.chunks(size))
-    if len(pool) * np.prod(shape) * pool.images.dtype.itemsize <= storage.IN_MEMORY_BYTES:
-        return dataclasses.replace(pool, images=np.concatenate(list(parts)))
-    path = storage.cache_path(pool.digest(), tuple(shape), suffix=".npy")
-    if not path.exists():
-        storage.write_npy(path, parts, (len(pool), *shape), pool.images.dtype)
-    return dataclasses.replace(pool, images=storage.open_npy(path))
+    images = storage.gathered(pool.digest, lambda: parts, (len(pool), *shape), pool.images.dtype)
+    return dataclasses.replace(pool, images=images)

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tf_robust.data import convert, decode, listing, storage
 from tf_robust.data.pool import Pool, sorted_names
-from tf_robust.data.splits import Splits
+from tf_robust.data.request import Request
 from tf_robust.ground.errors import InputError
 
 T = TypeVar("T")
@@ -26,18 +26,18 @@ _SECONDS_WORTH_A_THREAD = 5e-4
 """On quicker files, threads spend longer passing Python's lock around than they save."""
 
 
-def read_folder(folder: Path, shape: Sequence[int] | None) -> Splits:
+def read_folder(folder: Path, request: Request) -> dict[str, Pool]:
     """Class folders, with or without splits, or a flat folder of unlabelled images."""
     listings = listing.list_splits(folder)
     names = {name for part in listings.values() for name in part.names or ()}
     if "train" in listings and (unknown := names - set(listings["train"].names or names)):
         raise InputError(f"The classes {sorted(unknown)} of {folder} have no training images.")
     classes = sorted_names(names)
-    shape = shape or usual_shape([path for part in listings.values() for path in part.paths])
-    pools = {split: _pool(part, classes, shape, str(folder)) for split, part in listings.items()}
-    if "train" not in pools:
-        return Splits(pools.get("test") or pools["validation"])
-    return Splits(pools["train"], pools.get("validation"), pools.get("test"))
+    wanted = request.wanted(listings)
+    sized = wanted if request.for_testing else listings
+    paths = [path for split in sized for path in listings[split].paths]
+    shape = request.shape_for((0, 0, 0) if all(request.shape) else usual_shape(paths))
+    return {split: _pool(listings[split], classes, shape, str(folder)) for split in wanted}
 
 
 def reader(shape: Sequence[int]) -> Callable[[Path], np.ndarray]:

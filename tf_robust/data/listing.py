@@ -17,6 +17,7 @@ _SPLIT_NAMES = {
     "test": "test",
     "testing": "test",
 }
+TABLES = (".csv", ".tsv", ".jsonl", ".parquet")
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r", "$recycle.bin"}
 _NOTES = {".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".yaml", ".yml", ".aae"}
 _VIDEOS = {".mov", ".mp4", ".avi"}

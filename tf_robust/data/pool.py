@@ -1,7 +1,9 @@
 """A checked set of images with their labels."""
 
 import dataclasses
+import functools
 import hashlib
+import operator
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -23,11 +25,12 @@ class Pool:
         labels: Class indices, or None for unlabelled images.
         classes: The names that the source gives its classes, if it gives any.
         name: What messages call this data.
-        keys: A hash of each image's file, which keeps copies on one side of a split.
-        seen: For generated images, the `fingerprints` of those that their generator trained on.
+        keys: A hash of each image's file, which decides its side of a split.
+        seen: For generated images, the record of those that their generator trained on.
         paths: Each image's file, if it has one of its own.
         spellings: Each of `classes` as its folder is spelt on disk, or None if all are the same.
             They differ where a system stores accents apart from their letters, as macOS does.
+        groups: The name of each image's group, such as a patient, or "" for an image in none.
     """
 
     images: storage.Images
@@ -35,9 +38,10 @@ class Pool:
     classes: tuple[str, ...] | None = None
     name: str = "the data"
     keys: np.ndarray | None = None
-    seen: np.ndarray | None = None
+    seen: Any = None
     paths: np.ndarray | None = None
     spellings: tuple[str, ...] | None = None
+    groups: np.ndarray | None = None
 
     @classmethod
     def of(
@@ -75,8 +79,9 @@ class Pool:
     def require_labels(self) -> np.ndarray:
         if self.labels is None:
             raise InputError(
-                f"This needs labels, and {self.name} has none. Give class folders, or an .npz "
-                "file with a `label` array. Only RoCL's pretraining can do without."
+                f"This needs labels, and {self.name} has none. Give class folders, a table of "
+                "labels, or an .npz file with a `label` array. Only RoCL's pretraining can do "
+                "without."
             )
         return self.labels
 
@@ -96,6 +101,7 @@ class Pool:
             labels=None if self.labels is None else self.labels[rows],
             keys=None if self.keys is None else self.keys[rows],
             paths=None if self.paths is None else self.paths[rows],
+            groups=None if self.groups is None else self.groups[rows],
         )
 
     def only(self, classes: Sequence[int]) -> "Pool":
@@ -153,9 +159,8 @@ class Pool:
     def fingerprints(self) -> np.ndarray:
         """A 64-bit hash of each image's pixels."""
         images = (image for rows in self.chunks() for image in self.select(rows).pixels())
-        return np.frombuffer(
-            b"".join(hashlib.sha256(x.tobytes()).digest()[:8] for x in images), np.uint64
-        )
+        hashes = (hashlib.sha256(image.tobytes()).digest()[:8] for image in images)
+        return np.fromiter(hashes, "S8", len(self)).view(np.uint64)
 
     def chunks(self, size: int | None = None) -> Iterator[np.ndarray]:
         """Row numbers in order, in runs that are small in memory."""
@@ -173,6 +178,9 @@ class Pool:
     def aligned(self, class_count: int, classes: Sequence[str] | None) -> "Pool":
         """Renumbers the labels for a model with `class_count` outputs, named `classes` or not."""
         mapping = list(range(class_count))
+        numbered = self.classes == tuple(map(str, mapping))
+        if numbered and classes and not any(map(str.isdecimal, classes)):
+            return self.relabelled(self.labels, classes)
         if self.classes and classes:
             if unknown := [name for name in self.classes if name not in classes]:
                 raise InputError(
@@ -212,6 +220,8 @@ def join(pools: Sequence[Pool], name: str | None = None) -> Pool:
     def joined(columns: list[Any]) -> np.ndarray | None:
         return None if any(column is None for column in columns) else np.concatenate(columns)
 
+    records = [pool.seen for pool in pools if pool.seen is not None]
+    groups = [np.full(len(pool), "") if pool.groups is None else pool.groups for pool in pools]
     return Pool(
         storage.Joined([pool.images for pool in pools]) if pools[1:] else first.images,
         joined([pool.labels for pool in pools]),
@@ -220,12 +230,19 @@ def join(pools: Sequence[Pool], name: str | None = None) -> Pool:
         keys=joined([pool.keys for pool in pools]),
         paths=joined([pool.paths for pool in pools]),
         spellings=first.spellings,
+        seen=functools.reduce(operator.or_, records) if records else None,
+        groups=joined(groups) if any(pool.groups is not None for pool in pools) else None,
     )
 
 
 def sorted_names(names: set[str]) -> list[str]:
     """Integers in numerical order. Anything else by code point, as Keras orders class folders."""
     return sorted(names, key=int) if all(map(str.isdecimal, names)) else sorted(names)
+
+
+def are_indices(names: Sequence[str]) -> bool:
+    """Whether class names say no more than their positions do."""
+    return list(names) == list(map(str, range(len(names))))
 
 
 def natural_key(name: str) -> list[Any]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tf_robust.data import arrays
+from tf_robust.data.copies import Seen
 from tf_robust.data.pool import Pool
 from tf_robust.ground import files
 from tf_robust.ground.errors import InputError
@@ -43,14 +44,16 @@ def plan(folder: Path, count: int, image_shape: Sequence[int]) -> list[Shard]:
     return [Shard(folder, start, min(size, count - start)) for start in range(0, count, size)]
 
 
-def announce(shards: Sequence[Shard], classes: Sequence[str] | None, seen: np.ndarray) -> None:
+def announce(
+    shards: Sequence[Shard], classes: Sequence[str] | None, seen: Seen | np.ndarray
+) -> None:
     """Writes the manifest, before any shard, so that an unfinished set is never taken as whole.
 
     Args:
-        seen: The `Pool.fingerprints` of the images that the generator trained on.
+        seen: The images that the generator trained on.
     """
     folder = shards[0].folder
-    record_seen(folder, seen)
+    (seen if isinstance(seen, Seen) else Seen(seen)).save(folder)
     files.write_json(
         folder / MANIFEST, {"classes": classes, "shards": [s.path.name for s in shards]}
     )
@@ -63,7 +66,12 @@ def read(folder: Path) -> Pool:
         raise InputError(f"{missing[0]} is missing. Repeat the `generate` command to finish it.")
     classes = tuple(manifest["classes"]) if manifest["classes"] else None
     pool = arrays.read_npz_parts(parts, str(folder))
-    return dataclasses.replace(pool, classes=classes, seen=seen_by(folder))
+    if (seen := Seen.load(folder)) is None:
+        raise InputError(
+            f"{folder / Seen.FILES[0]} is missing, so leaks cannot be ruled out. Repeat the "
+            "`generate` command to restore it."
+        )
+    return dataclasses.replace(pool, classes=classes, seen=seen)
 
 
 def record_seen(folder: Path, fingerprints: np.ndarray) -> None:
