@@ -1,5 +1,9 @@
 import bz2
+import gzip
+import io
+import struct
 import tracemalloc
+import zipfile
 
 import numpy as np
 import pytest
@@ -85,6 +89,34 @@ def test_pickled_truncated_and_misnamed_npz_files_are_refused(tmp_path):
             load(tmp_path / f"{name}.npz")
 
 
+@pytest.mark.parametrize("liar", ["image", "label"])
+def test_a_header_that_promises_too_much_is_refused(tmp_path, liar):
+    header = {"descr": "|u1", "fortran_order": False, "shape": (10**12, 28, 28)}
+    np.lib.format.write_array_header_1_0(lie := io.BytesIO(), header)
+    np.savez(tmp_path / "a.npz", **({"image": IMAGES} if liar == "label" else {}))
+    with zipfile.ZipFile(tmp_path / "a.npz", "a") as archive:
+        archive.writestr(f"{liar}.npy", lie.getvalue())
+    with pytest.raises(InputError, match=r"a\.npz .* header promises"):
+        load(tmp_path / "a.npz")
+
+
+def test_idx_files_packed_or_not(tmp_path):
+    grey = IMAGES[..., 0]
+    (folder := tmp_path / "MNIST" / "raw").mkdir(parents=True)
+    images = struct.pack(">4I", 2051, *grey.shape) + grey.tobytes()
+    labels = struct.pack(">2I", 2049, 30) + bytes(LABELS.tolist())
+    for name, content in {"images-idx3-ubyte": images, "labels-idx1-ubyte": labels}.items():
+        (folder / f"train-{name}").write_bytes(content)
+        for split in ("train", "t10k"):
+            (folder / f"{split}-{name}.gz").write_bytes(gzip.compress(content))
+    splits = load(folder.parent)
+    for pool in (splits.train, splits.test):
+        np.testing.assert_equal((pixels(pool)[..., 0], pool.labels), (grey, LABELS))
+    (folder / "train-images-idx3-ubyte").write_bytes(images[:-1])
+    with pytest.raises(InputError, match="truncated"):
+        load(folder / "train-images-idx3-ubyte")
+
+
 def test_the_papers_layouts(tmp_path):
     scipy.io.savemat(
         tmp_path / "svhn.mat",
@@ -130,9 +162,46 @@ class Blobs(tfds.core.GeneratorBasedBuilder):
             yield index, {"image": IMAGES[index], "label": LABELS[index]}
 
 
-def test_tfds_names(tmp_path, monkeypatch):
+class SecretBlobs(Blobs):
+    """Its class names are indices, and its test labels are withheld."""
+
+    def _info(self):
+        features = {
+            "image": tfds.features.Image(),
+            "label": tfds.features.ClassLabel(num_classes=3),
+        }
+        return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
+
+    def _split_generators(self, manager):
+        secret = ((key, {**item, "label": -1}) for key, item in self._generate_examples(4))
+        train = self._generate_examples(20)
+        return {"train": train, "validation": self._generate_examples(7), "test": secret}
+
+
+class UnreachableBlobs(Blobs):
+    def _split_generators(self, _):
+        raise RuntimeError("the server is gone")
+
+
+@pytest.fixture
+def local_tfds(tmp_path, monkeypatch):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
     monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
+
+
+def test_tfds_with_index_names_and_secret_test_labels_on_disk(local_tfds, monkeypatch):
+    monkeypatch.setattr(storage, "IN_MEMORY_BYTES", 0)
+    splits = load("secret_blobs", helpers.SHAPE)
+    assert (len(splits.train), splits.validation, len(splits.test)) == (20, None, 7)
+    test = load("secret_blobs", helpers.SHAPE, for_testing=True).for_testing().aligned(3, "zyx")
+    assert isinstance(test.images, storage.FileRows)
+    found = zip(map(bytes, pixels(test)), test.labels, strict=True)
+    assert set(found) == set(zip(map(bytes, IMAGES[:7]), LABELS[:7], strict=True))
+    with pytest.raises(InputError, match=r"could not download.*the server is gone"):
+        load("unreachable_blobs")
+
+
+def test_tfds_names(local_tfds):
     splits = load("blobs", helpers.SHAPE)
     assert (len(splits.train), splits.train.classes) == (20, ("z", "y", "x"))
     found = zip(map(bytes, pixels(splits.test)), splits.test.labels, strict=True)
@@ -143,6 +212,7 @@ def test_the_demo_digits():
     splits = load("demo")
     assert np.bincount(splits.train.labels).tolist() == [400] * 10
     assert np.bincount(splits.test.labels).tolist() == [100] * 10
+    assert splits.completed().test.digest() == splits.test.digest()
 
 
 def test_a_stream_shows_each_image_once_a_pass_in_a_new_order():

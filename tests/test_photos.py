@@ -2,7 +2,9 @@
 
 import io
 import shutil
+import struct
 import unicodedata
+import zlib
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import tensorflow as tf
 from PIL import Image
 
 from tf_robust import InputError, load
-from tf_robust.data import decode
+from tf_robust.data import decode, folders
 from tf_robust.serving import decode as served
 
 from . import helpers
@@ -43,6 +45,31 @@ def half_clear():
     return Image.fromarray(np.dstack([PICTURE, alpha])), np.where(alpha[..., None], PICTURE, 255)
 
 
+def png(samples, depth, kind, **chunks):
+    """A PNG put together by hand, since Pillow writes few of the kinds."""
+    bits = np.unpackbits(samples.astype(">u2")[..., None].view(np.uint8), -1)[..., -depth:]
+    rows = np.packbits(bits.reshape(len(samples), -1), -1)
+    header = struct.pack(">IIBB3x", *samples.shape[1::-1], depth, kind)
+    pixels = zlib.compress(np.pad(rows, [(0, 0), (1, 0)]).tobytes())
+    parts = {"IHDR": header, **chunks, "IDAT": pixels, "IEND": b""}
+    named = [name.encode() + content for name, content in parts.items()]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(part) - 4) + part + struct.pack(">I", zlib.crc32(part))
+        for part in named
+    )
+
+
+def bmp(rgba, masks):
+    header = struct.pack("<IiiHHI20x4I52x", 108, 24, -16, 1, 32, 3, *masks)
+    pixels = sum(rgba[..., c].astype("<u4") * (mask // 255) for c, mask in enumerate(masks))
+    return b"BM" + struct.pack("<I4xI", 122 + pixels.nbytes, 122) + header + pixels.tobytes()
+
+
+LEVELS = _ACROSS[..., None] % 4
+DEEP = PICTURE.astype(np.uint16) * 257
+CLEAR = np.asarray(half_clear()[0])
+XMP = b'<x:xmpmeta xmlns:x="adobe:ns:meta/"><rdf:Description tiff:Orientation="3"/></x:xmpmeta>'
+FAR_EXIF = b"Exif\0\0MM\0*" + struct.pack(">I20000xHHHII4x", 20008, 1, 0x0112, 4, 1, 3)
 JPEG = {"quality": 100, "subsampling": 0}
 PALETTE = Image.fromarray(_ACROSS.astype(np.uint8))
 PALETTE.putpalette(GREY[0].tobytes())
@@ -59,11 +86,29 @@ VARIANTS = {
     **{f"exif {n}": (rotated(n, "JPEG", "<>"[n % 2], **JPEG), PICTURE) for n in UNDO_ORIENTATION},
     "png exif": (rotated(6, "PNG"), PICTURE),
     "webp exif": (rotated(8, "WEBP", lossless=True), PICTURE),
+    "1-bit": (png(LEVELS % 2, 1, 0), np.repeat(LEVELS % 2 * 255, 3, -1)),
+    "2-bit": (png(LEVELS, 2, 0), np.repeat(LEVELS * 85, 3, -1)),
+    "4-bit palette": (png(LEVELS, 4, 3, PLTE=PICTURE[0, :4].tobytes()), PICTURE[0, _ACROSS % 4]),
+    "clear palette": (
+        png(LEVELS % 2, 1, 3, PLTE=bytes(6), tRNS=b"\x01\xff"),
+        np.repeat(254 - LEVELS % 2 * 254, 3, -1),
+    ),
+    "48-bit": (png(DEEP, 16, 2), PICTURE),
+    "clear 16-bit": (png(DEEP[..., 1:2], 16, 0, tRNS=bytes(2)), np.where(GREY, GREY, 255)),
+    "bmp alpha": (bmp(CLEAR, (0xFF0000, 0xFF00, 0xFF, 0xFF000000)), half_clear()[1]),
+    "bmp padded": (bmp(CLEAR, (0xFF0000, 0xFF00, 0xFF, 0)), PICTURE),
+    "bmp reversed": (bmp(CLEAR, (0xFF, 0xFF00, 0xFF0000, 0xFF000000)), half_clear()[1]),
+    "xmp": (encoded(Image.fromarray(PICTURE), "JPEG", xmp=XMP, **JPEG), PICTURE),
+    "far exif": (
+        encoded(Image.fromarray(PICTURE[::-1, ::-1]), "JPEG", exif=FAR_EXIF, **JPEG),
+        PICTURE,
+    ),
+    "damaged exif": (encoded(Image.fromarray(PICTURE), "PNG", exif=b"Exif\0\0MM\0*\xff"), PICTURE),
     "tiff": (encoded(Image.fromarray(PICTURE), "TIFF"), PICTURE),
     "gif": (encoded(PALETTE, "GIF"), GREY),
     "palette bmp": (encoded(PALETTE, "BMP"), GREY),
 }
-NOT_SERVED = ("tiff", "gif", "palette bmp")
+NOT_SERVED = ("tiff", "gif", "palette bmp", "bmp reversed")
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +131,37 @@ def test_every_way_of_saving_gives_the_same_picture_and_serving_agrees_or_reject
         np.testing.assert_allclose(
             in_graph(content).numpy().astype(int), decode.decode(path), atol=1
         )
+
+
+def test_an_rgba_model_gets_the_files_alpha_or_an_opaque_one(tmp_path):
+    in_graph = tf.function(
+        lambda file: served.decode(file, 4), [tf.TensorSpec((), tf.string)], autograph=False
+    )
+    opaque = np.dstack([PICTURE, np.full((16, 24), 255)])
+    for name, expected in {"alpha": CLEAR, "bmp alpha": CLEAR, "webp": opaque}.items():
+        (tmp_path / "file").write_bytes(VARIANTS[name][0])
+        np.testing.assert_equal(folders.reader((16, 24, 4))(tmp_path / "file"), expected)
+        np.testing.assert_equal(in_graph(VARIANTS[name][0]).numpy(), expected)
+    np.testing.assert_equal(load(PICTURE[None], (16, 24, 4)).train.pixels()[0], opaque)
+    np.testing.assert_equal(load(CLEAR[None], (16, 24, 3)).train.pixels()[0], half_clear()[1])
+
+
+@pytest.mark.parametrize(("channels", "kind"), [(1, 0), (3, 2)])
+def test_ten_bits_in_a_16_bit_file_are_refused_with_the_remedy(tmp_path, in_graph, channels, kind):
+    (path := tmp_path / "scan.png").write_bytes(png(DEEP[..., :channels] // 64, 16, kind))
+    with pytest.raises(InputError, match="64 for 10 bits"):
+        decode.decode(path)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="64 for 10 bits"):
+        in_graph(path.read_bytes())
+    assert decode.decode(path, version=1).max() == 3
+
+
+def test_a_tiff_that_declares_12_bits_is_scaled_by_4095(tmp_path):
+    tags = {256: 2, 257: 1, 258: 12, 259: 1, 262: 1, 273: 8, 278: 1, 279: 3}
+    entries = b"".join(struct.pack("<HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
+    content = b"II*\0\x0c\0\0\0\xff\xf4\0\0" + struct.pack("<H", len(tags)) + entries + bytes(4)
+    (tmp_path / "scan.tif").write_bytes(content)
+    assert decode.decode(tmp_path / "scan.tif")[0, :, 0].tolist() == [255, 64]
 
 
 def test_an_enormous_image_is_refused_from_its_header(tmp_path, in_graph):
@@ -129,6 +205,45 @@ def test_files_are_decoded_once_until_they_change(tmp_path, monkeypatch):
         assert load(folder).train.digest() == digest
     Image.fromarray(255 - IMAGES[0]).save(folder / "a" / "0.png")
     assert load(folder).train.digest() != digest
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[:-50], lambda b: b"", lambda b: b[:-9] + bytes([b[-9] ^ 1]) + b[-8:]]
+)
+def test_a_damaged_cache_entry_is_made_again(tmp_path, damage):
+    folder = helpers.write_folders(tmp_path / "d", IMAGES, LABELS, "abc")
+    digest = load(folder).train.digest()
+    for entry in (tmp_path / "cache").iterdir():
+        entry.write_bytes(damage(entry.read_bytes()))
+    assert load(folder).train.digest() == digest
+
+
+def test_a_downloads_top_folder_is_entered_or_named(tmp_path):
+    helpers.write_folders(tmp_path / "d" / "Dataset", IMAGES, LABELS, "abc")
+    (tmp_path / "d" / "Dataset" / "class_labels.txt").write_text("a\nb\nc\n")
+    assert load(tmp_path / "d").train.classes == ("a", "b", "c")
+    helpers.write_folders(tmp_path / "d", IMAGES[:3], [0] * 3, ["Examples"])
+    with pytest.raises(InputError, match="Dataset has nearly all"):
+        load(tmp_path / "d")
+    for name in ("seg_train", "seg_test"):
+        helpers.write_folders(tmp_path / "e" / name / name, IMAGES, LABELS, "abc")
+    with pytest.raises(InputError, match="look like splits"):
+        load(tmp_path / "e")
+
+
+def test_for_testing_reads_no_other_split(tmp_path):
+    helpers.write_folders(tmp_path / "d" / "train", IMAGES, LABELS, "abc")
+    helpers.write_folders(tmp_path / "d" / "test", IMAGES[:2], [0, 1], "ac")
+    (tmp_path / "d" / "train" / "a" / "broken.png").touch()
+    pool = load(tmp_path / "d", for_testing=True).for_testing()
+    assert (pool.classes, sorted(pool.labels)) == (("a", "b", "c"), [0, 2])
+
+
+def test_check_fails_what_training_refuses(tmp_path, command):
+    helpers.write_folders(tmp_path / "one", IMAGES, LABELS * 0, "a")
+    assert "imply 1 classes" in command("check", f"--data={tmp_path / 'one'}", status=2)
+    helpers.write_folders(tmp_path / "few", IMAGES[:3], LABELS[:3], "abc")
+    assert "too few" in command("check", f"--data={tmp_path / 'few'}", status=2)
 
 
 def test_a_split_that_lacks_a_class_shifts_no_label(tmp_path):

@@ -1,78 +1,118 @@
-"""Looks a dataset over for what would spoil training, or flatter a test."""
+"""Looks a dataset over, through the very code that training opens it with."""
 
 import collections
 import dataclasses
-import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from tf_robust.data import decode, folders, listing, sources
+from tf_robust.data import copies, decode, folders, opening
+from tf_robust.data.listing import readable
+from tf_robust.data.pool import Pool, join
+from tf_robust.data.request import Request
 from tf_robust.ground.errors import InputError
 
-UNLABELLED = "(no label)"
+_UNLABELLED = "(no label)"
+_SIZES_SHOWN = 5
 
 
-@dataclasses.dataclass(frozen=True)
-class Item:
-    """One readable image. `place` is its path, or its row in a file."""
-
+class _Image(NamedTuple):
+    place: str
     split: str
     label: str
-    place: str
-    size: tuple[int, ...]
-    fingerprint: bytes
+    fingerprint: int
 
 
 @dataclasses.dataclass
 class Audit:
-    items: list[Item] = dataclasses.field(default_factory=list)
-    unreadable: list[str] = dataclasses.field(default_factory=list)
+    """What a dataset holds, and what is wrong with it.
 
-    def add(self, source: str, split: str | None = None) -> None:
-        """Reads every image of `source`, counting all of them as `split` if that is given."""
-        for item in (
-            _from_files(Path(source))
-            if sources.holds_image_files(Path(source))
-            else _from_arrays(source)
-        ):
-            if isinstance(item, InputError):
-                self.unreadable.append(str(item))
+    Attributes:
+        counts: For each split that the data has, the number of images of each class.
+        notes: Sentences on the sizes of the images, and on how training would split them.
+        findings: Under each heading, the files or rows that it applies to.
+        faults: Why the data does not pass. There are none if it does.
+    """
+
+    counts: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    findings: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    faults: list[str] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def of(cls, settings: opening.DataSettings) -> "Audit":
+        audit, unreadable = cls(), list[str]()
+        audit.findings["Unreadable files"] = unreadable
+        try:
+            supplied = opening.supplied_splits(settings, None, Request(unreadable=unreadable))
+            audit._describe(supplied.pools())
+            splits = opening.complete(supplied, settings)
+            if splits.train.labels is None:
+                audit.notes.append("There are no labels, so only RoCL's pretraining can use this.")
             else:
-                self.items.append(dataclasses.replace(item, split=split or item.split))
+                opening.class_count(splits.train)
+            sizes = [f"{len(pool):,} {name}" for name, pool in splits.pools().items()]
+            audit.notes.append(f"Training would use these splits: {', '.join(sizes)}.")
+        except InputError as error:
+            audit.faults.append(str(error))
+        if unreadable:
+            audit.faults.append("Unreadable files stop training. Repair or remove those above.")
+        unreadable[:] = map(readable, unreadable)
+        return audit
 
-    def duplicates(self) -> list[list[Item]]:
-        """The groups of images that have the same pixels."""
-        groups = collections.defaultdict(list)
-        for item in self.items:
-            groups[item.fingerprint].append(item)
-        return [group for group in groups.values() if len(group) > 1]
+    def _describe(self, pools: dict[str, Pool]) -> None:
+        images = [image for split, pool in pools.items() for image in _images(pool, split)]
+        counts = collections.Counter((image.label, image.split) for image in images)
+        labels = dict.fromkeys([*(pools["train"].classes or ()), *_in_order(pools)])
+        self.counts = {split: {label: counts[label, split] for label in labels} for split in pools}
+        sizes = collections.Counter(size for pool in pools.values() for size in _sizes(pool))
+        common = [f"{w}×{h} ({count:,})" for (h, w), count in sizes.most_common(_SIZES_SHOWN)]
+        self.notes.append(f"Sizes, {len(sizes):,} in all: {', '.join(common)}")
 
+        family = copies.families(join([Pool(pool.images) for pool in pools.values()]))
+        members = collections.defaultdict(list)
+        for row in np.flatnonzero(np.bincount(family)[family] > 1):
+            members[family[row]].append(images[row])
+        if members:
+            count = sum(map(len, members.values())) - len(members)
+            self.notes.append(f"{count:,} images are copies, which training keeps on one side.")
 
-def _from_files(folder: Path) -> Iterator[Item | InputError]:
-    for split, files in listing.list_splits(folder).items():
-        results = folders.attempt_each(lambda path: _describe(decode.decode(path)), files.paths)
-        labels = files.names or [UNLABELLED] * len(files.paths)
-        for path, label, result in zip(files.paths, labels, results, strict=True):
-            yield (
-                result if isinstance(result, InputError) else Item(split, label, str(path), *result)
+        def differing(field: Callable[[_Image], str]) -> list[str]:
+            mixed = [group for group in members.values() if len(set(map(field, group))) > 1]
+            return [" = ".join(sorted(image.place for image in group)) for group in mixed]
+
+        self.findings["Duplicates across splits"] = differing(lambda image: image.split)
+        self.findings["Duplicates in different classes"] = differing(lambda image: image.label)
+        exact = {(image.fingerprint, image.split) for group in members.values() for image in group}
+        if len(exact) > len({fingerprint for fingerprint, _ in exact}):
+            self.faults.append(
+                "Some images are in two splits, pixel for pixel. Training leaves its own images "
+                "out of the scores, but other programs may not. Remove those above."
             )
 
 
-def _from_arrays(source: str) -> Iterator[Item]:
-    for split, pool in sources.load(source).pools().items():
-        for rows in pool.chunks() if pool else ():
-            for row, pixels in zip(rows, pool.images[rows], strict=True):
-                index = UNLABELLED if pool.labels is None else pool.labels[row]
-                label = (
-                    pool.classes[int(index)]
-                    if pool.classes and pool.labels is not None
-                    else str(index)
-                )
-                yield Item(split, label, f"{source}, {split} row {row}", *_describe(pixels))
+def _labels(pool: Pool) -> list[str]:
+    if pool.labels is None:
+        return [_UNLABELLED] * len(pool)
+    return [pool.classes[label] if pool.classes else str(label) for label in pool.labels.tolist()]
 
 
-def _describe(pixels: np.ndarray) -> tuple[tuple[int, ...], bytes]:
-    content = repr(pixels.shape).encode() + pixels.tobytes()
-    return pixels.shape[:2], hashlib.blake2b(content, digest_size=16).digest()
+def _in_order(pools: dict[str, Pool]) -> list[str]:
+    present = {label for pool in pools.values() for label in _labels(pool)}
+    return sorted(present, key=lambda label: (len(label), label))
+
+
+def _images(pool: Pool, split: str) -> Iterator[_Image]:
+    rows = [f"{pool.name}, {split} row {row}" for row in range(len(pool))]
+    places = map(readable, rows if pool.paths is None else pool.paths)
+    for place, label, fingerprint in zip(places, _labels(pool), pool.fingerprints(), strict=True):
+        yield _Image(place, split, label, fingerprint)
+
+
+def _sizes(pool: Pool) -> list[tuple[int, ...]]:
+    if pool.paths is None:
+        return [pool.image_shape[:2]] * len(pool)
+    shapes = folders.attempt_each(decode.stored_shape, [*map(Path, pool.paths)])
+    return [shape[:2] for shape in shapes if not isinstance(shape, InputError)]

@@ -1,7 +1,8 @@
-"""Reads folders of image files. Each is decoded once, into the cache."""
+"""Reads image files, from folders or as tables name them. Each is decoded once, into the cache."""
 
 import collections
 import dataclasses
+import functools
 import hashlib
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,9 +13,10 @@ from typing import TypeVar
 import numpy as np
 import tensorflow as tf
 
-from tf_robust.data import convert, decode, listing, storage
+from tf_robust.data import convert, decode, layouts, storage
+from tf_robust.data.listing import Listing, composed
 from tf_robust.data.pool import Pool, sorted_names
-from tf_robust.data.request import Request
+from tf_robust.data.request import SPLITS_VERSION, Request
 from tf_robust.ground.errors import InputError
 
 T = TypeVar("T")
@@ -26,37 +28,60 @@ _SECONDS_WORTH_A_THREAD = 5e-4
 """On quicker files, threads spend longer passing Python's lock around than they save."""
 
 
-def read_folder(folder: Path, request: Request) -> dict[str, Pool]:
-    """Class folders, with or without splits, or a flat folder of unlabelled images."""
-    listings = listing.list_splits(folder)
+class UnreadableError(InputError):
+    """Some files cannot be read. `failures` has the message for each."""
+
+    def __init__(self, failures: dict[Path, str], count: int) -> None:
+        named = [f"  {failure}" for failure in failures.values()][:_NAMED_IN_ERRORS]
+        super().__init__(
+            f"{len(failures)} of {count} files cannot be read. Repair or remove them; "
+            "`tf-robust check` lists them all.\n" + "\n".join(named)
+        )
+        self.failures = failures
+
+
+def read_images(source: Path, request: Request) -> dict[str, Pool]:
+    """The splits of class folders, a flat folder of unlabelled images, or a table of labels."""
+    listings = layouts.list_source(source, request)
     names = {name for part in listings.values() for name in part.names or ()}
     if "train" in listings and (unknown := names - set(listings["train"].names or names)):
-        raise InputError(f"The classes {sorted(unknown)} of {folder} have no training images.")
-    classes = sorted_names(names)
-    wanted = request.wanted(listings)
-    sized = wanted if request.for_testing else listings
-    paths = [path for split in sized for path in listings[split].paths]
-    shape = request.shape_for((0, 0, 0) if all(request.shape) else usual_shape(paths))
-    return {split: _pool(listings[split], classes, shape, str(folder)) for split in wanted}
+        raise InputError(f"The classes {sorted(unknown)} of {source} have no training images.")
+    ordered = [composed(name) for part in listings.values() for name in part.classes or ()]
+    classes = list(dict.fromkeys(ordered)) if names <= set(ordered) else sorted_names(names)
+    if request.for_testing:
+        listings = {split: listings[split] for split in request.wanted(listings)}
+    for part in listings.values():
+        if part.unpack:
+            part.unpack()
+    while True:
+        try:
+            return _pools(listings, classes, request, str(source))
+        except UnreadableError as error:
+            if request.unreadable is None:
+                raise
+            request.unreadable.extend(error.failures.values())
+            listings = {name: part.without(set(error.failures)) for name, part in listings.items()}
+            if not all(part.paths for part in listings.values()):
+                raise
 
 
-def reader(shape: Sequence[int]) -> Callable[[Path], np.ndarray]:
-    """A function from a file to its image, resized to `shape`."""
-
+def reader(shape: Sequence[int], version: int = SPLITS_VERSION) -> Callable[[Path], np.ndarray]:
+    """A function from a file to its image, resized to `shape`: grey, RGB or RGBA."""
+    alpha = shape[-1] == 4
     # As one graph, the resizing holds Python's lock less, which the other threads need.
     resize = tf.function(lambda pixels: convert.fit_to(pixels, shape), autograph=False)
-    resize = resize.get_concrete_function(tf.TensorSpec((None, None, 3), tf.uint8))
+    resize = resize.get_concrete_function(tf.TensorSpec((None, None, 3 + alpha), tf.uint8))
 
     def read(path: Path) -> np.ndarray:
-        pixels = decode.decode(path)
+        pixels = decode.decode(path, alpha=alpha, version=version)
         return pixels if pixels.shape == tuple(shape) else resize(tf.constant(pixels)).numpy()
 
     return read
 
 
-def usual_shape(paths: Sequence[Path]) -> tuple[int, int, int]:
+def usual_shape(paths: Sequence[Path], version: int = SPLITS_VERSION) -> tuple[int, int, int]:
     """The commonest size, shrunk to at most 224 pixels a side, and grey only if every file is."""
-    shapes = list(_all_or_error(decode.stored_shape, paths))
+    shapes = list(_all_or_error(functools.partial(decode.stored_shape, version=version), paths))
     counts = collections.Counter(shape[:2] for shape in shapes)
     height, width = max(counts, key=lambda size: (counts[size], size))
     scale = min(_LONGEST_DEFAULT_SIDE / max(height, width), 1)
@@ -83,47 +108,55 @@ def attempt_each(read: Callable[[Path], T], paths: Sequence[Path]) -> Iterator[T
 
 
 def _all_or_error(read: Callable[[Path], T], paths: Sequence[Path]) -> Iterator[T]:
-    failures = []
-    for result in attempt_each(read, paths):
+    failures = {}
+    for path, result in zip(paths, attempt_each(read, paths), strict=True):
         if isinstance(result, InputError):
-            failures.append(f"  {result}")
+            failures[path] = str(result)
         elif not failures:
             yield result
     if failures:
-        raise InputError(
-            f"{len(failures)} of {len(paths)} files cannot be read. Repair or remove them; "
-            "`tf-robust check` lists them all.\n" + "\n".join(failures[:_NAMED_IN_ERRORS])
-        )
+        raise UnreadableError(failures, len(paths))
 
 
-def _pool(files: listing.Listing, classes: list[str], shape: Sequence[int], name: str) -> Pool:
-    stamps = list(_all_or_error(_stamp, files.paths))
-    cached = storage.cache_path(stamps, tuple(shape), suffix=".npy")
-    key_file = cached.with_suffix(".keys.npy")
-    if not (cached.exists() and key_file.exists()):
-        images = _all_or_error(reader(shape), files.paths)
-        storage.write_npy(cached, images, (len(stamps), *shape), np.uint8)
-        storage.write_npy(key_file, map(_content_key, files.paths), [len(stamps)], np.uint64)
-    labels = None
-    if files.names is not None:
-        labels = [*map({name: index for index, name in enumerate(classes)}.get, files.names)]
-    pool = Pool.of(storage.open_npy(cached), labels, classes if labels else None, name)
-    spelt = dict(zip(files.names or (), files.spelt or (), strict=True))
-    if any(name != spelling for name, spelling in spelt.items()):
-        pool = dataclasses.replace(pool, spellings=tuple(spelt.get(c, c) for c in classes))
-    keys = np.load(key_file)
-    pool = dataclasses.replace(pool, keys=keys, paths=np.array([*map(str, files.paths)], object))
+def _pools(
+    listings: dict[str, Listing], classes: list[str], request: Request, name: str
+) -> dict[str, Pool]:
+    paths = [path for part in listings.values() for path in part.paths]
+    natural = (0, 0, 0) if all(request.shape) else usual_shape(paths, request.version)
+    shape = request.shape_for(natural)
+    return {
+        split: _pool(listings[split], classes, shape, name, request.version)
+        for split in request.wanted(listings)
+    }
+
+
+def _pool(
+    files: Listing, classes: list[str], shape: Sequence[int], name: str, version: int
+) -> Pool:
+    stamps = list(_all_or_error(storage.stamp, files.paths))
+    images = storage.cached(
+        (stamps, version),
+        lambda: _all_or_error(reader(shape, version), files.paths),
+        (len(stamps), *shape),
+        np.uint8,
+    )
+    keys = storage.read_npy(
+        storage.cached(stamps, lambda: map(_content_key, files.paths), [len(stamps)], np.uint64)
+    )
+    names = files.names or []
+    labels = [*map({name: index for index, name in enumerate(classes)}.get, names)] or None
+    spelt = dict(zip(names, files.spelt or (), strict=True))
+    spellings = [spelt.get(name, name) for name in classes]
+    pool = dataclasses.replace(
+        Pool.of(storage.open_npy(images), labels, classes if labels else None, name),
+        keys=keys,
+        paths=np.array([*map(str, files.paths)], object),
+        spellings=tuple(spellings) if spellings != classes else None,
+        groups=None if files.groups is None else np.array(files.groups),
+    )
     # Folders list class after class. Mixing them makes the first N images a fair sample, and
     # other bits of the hash do it than those that choose the splits.
-    return pool.select(np.argsort(keys.byteswap(), kind="stable"))
-
-
-def _stamp(path: Path) -> tuple[str, int, int, int]:
-    try:
-        status = path.stat()
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
-    return str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return pool if files.in_order else pool.select(np.argsort(keys.byteswap(), kind="stable"))
 
 
 def _content_key(path: Path) -> np.ndarray:

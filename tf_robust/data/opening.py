@@ -90,7 +90,7 @@ def _without_test_domain(source: Source, test: Source | None) -> Source:
     if not (sources.is_name(source) and sources.is_name(test) and test):
         return source
     domain = Path(str(test)).resolve()
-    if domain.parent != Path(str(source)).resolve() or domain.suffix.lower() in listing.TABLES:
+    if domain.parent != Path(str(source)).resolve() or not domain.is_dir():
         return source
     return listing.other_domains(domain) or source
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from tf_robust.data import arrays, datasets, folders, named, shards
+from tf_robust.data import arrays, datasets, folders, idx, layouts, listing, named, shards
 from tf_robust.data.convert import conform
 from tf_robust.data.pool import Pool, join
 from tf_robust.data.request import SPLIT_ORDER, Request
@@ -18,6 +18,8 @@ Source: TypeAlias = files.PathLike | Sequence[files.PathLike] | Pool | Splits | 
 """A name, several names, or data in memory: an `(images, labels)` pair or a `tf.data.Dataset`."""
 
 _READERS = {".bin": arrays.read_raw, ".mat": arrays.read_mat, ".bz2": arrays.read_usps}
+_TABLES = (*listing.TABLES, ".json", ".txt")
+_SUFFIXES = (".npz", *_TABLES, *_READERS)
 
 
 def load(
@@ -75,7 +77,7 @@ def _read_name(source: Any, request: Request) -> Splits | dict[str, Pool]:
         return _read_file(path, request)
     if str(source) == "demo":
         return named.read_demo()
-    if path.suffix in (".npz", *_READERS) or path.is_absolute() or str(source).endswith("/"):
+    if path.suffix in _SUFFIXES or path.is_absolute() or str(source).endswith("/"):
         raise InputError(f"{path} does not exist.")
     return named.read_tfds(str(source), request)
 
@@ -84,17 +86,16 @@ def _read_file(path: Path, request: Request) -> Splits | dict[str, Pool]:
     suffix = path.suffix.lower()
     if suffix == ".npz":
         return arrays.read_npz(path)
+    if suffix in _TABLES:
+        return folders.read_images(path, request)
+    if idx.is_idx(path):
+        return Splits(idx.read_file(path))
     if suffix not in _READERS:
         raise InputError(
-            f"{path} is not data that tf_robust reads. Give a folder of class folders, or a file "
-            f"ending in .npz, {', '.join(_READERS)}."
+            f"{path} is not data that tf_robust reads. Give a folder of class folders, a file of "
+            f"IDX images, or a file ending in {', '.join(_SUFFIXES)}."
         )
     return Splits(_READERS[suffix](path))
-
-
-def holds_image_files(path: Path) -> bool:
-    """Whether `path` is a folder of pictures, as opposed to one of arrays, or no folder."""
-    return path.is_dir() and not _npz_parts(path) and not (path / shards.MANIFEST).exists()
 
 
 def _npz_parts(folder: Path) -> list[Path]:
@@ -107,7 +108,10 @@ def _read_folder(path: Path, request: Request) -> Splits | dict[str, Pool]:
     if (path / shards.MANIFEST).exists():
         return Splits(shards.read(path))
     if not (parts := _npz_parts(path)):
-        return folders.read_folder(path, request)
+        path = layouts.unwrapped(path) if request.version > 1 else path
+        if any(map(idx.is_idx, path.glob("*idx3-ubyte*"))):
+            return idx.read_folder(path, request)
+        return folders.read_images(path, request)
     if any(word in part.stem.lower() for part in parts for word in ("test", "val")):
         raise InputError(
             f"The .npz files in {path} would be pooled as parts of one set, but their names "

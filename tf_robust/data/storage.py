@@ -213,6 +213,15 @@ def cache_path(*identity: Any, suffix: str) -> Path:
     return files.cache_folder() / f"{digest[:32]}{suffix}"
 
 
+def stamp(path: Path) -> tuple[str, int, int, int]:
+    """What changes whenever a file does, to name the cache entries that are made from it."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    return str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def _is_intact(path: Path) -> bool:
     checksum = 0
     with contextlib.suppress(OSError), path.open("rb") as file:
