@@ -11,12 +11,12 @@ from keras import layers, ops
 from tf_robust.ground.errors import InputError
 
 _FUNCTIONS = {
-    "__operators__.add": ops.add,
+    "__operators__.add": lambda x, y: x + y,
     "__operators__.getitem": lambda tensor, slice_spec: tensor[slice_spec],
-    "math.add": ops.add,
-    "math.subtract": ops.subtract,
-    "math.multiply": ops.multiply,
-    "math.truediv": ops.divide,
+    "math.add": lambda x, y: x + y,
+    "math.subtract": lambda x, y: x - y,
+    "math.multiply": lambda x, y: x * y,
+    "math.truediv": lambda x, y: x / y,
     "nn.bias_add": lambda value, bias, data_format=None: ops.add(value, bias),
     "nn.relu": ops.relu,
     "cast": lambda x, dtype: ops.cast(x, tf.as_dtype(dtype).name),
@@ -68,7 +68,7 @@ def _model(old: Any) -> keras.Model:
             tensors |= {id(before): after for before, after in pairs}
     for before, after in made.items():
         if isinstance(after, keras.Layer) and not isinstance(after, keras.Model):
-            after.set_weights(_weights(before, after))
+            after.set_weights(before.get_weights())
             if isinstance(after, layers.Normalization) and after.weights:
                 after.finalize_state()
     outputs = renewed(old._nested_outputs)
@@ -101,15 +101,6 @@ def _layer(old: Any) -> Any:
     return new.from_config({**config, "name": old.name.replace("/", "_")})
 
 
-def _weights(old: Any, new: keras.Layer) -> list[np.ndarray]:
-    """Keras 2 lists trainable weights first, and Keras 3 all in the order of their making."""
-    return [weight.numpy() for weight in old.weights][: len(new.weights)]
-
-
 def _plain(value: Any) -> Any:
     """A constant argument of a call, in a form that Keras 3 can save."""
-    return (
-        value.numpy()
-        if hasattr(value, "numpy") and tf.executing_eagerly() and isinstance(value, tf.Tensor)
-        else value
-    )
+    return value.numpy() if isinstance(value, tf.Tensor) else value

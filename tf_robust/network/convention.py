@@ -51,13 +51,7 @@ class Convention:
     warnings: list[str] = dataclasses.field(default_factory=list)
 
     def __str__(self) -> str:
-        doubtful = [
-            flag
-            for flag, source in (("--pixels", self.pixels_from), ("--classes", self.classes_from))
-            if source in ("assumed", "layers", "outputs") and (flag == "--pixels" or self.classes)
-        ]
-        hint = f" (if not, give {' or '.join(doubtful)})" if doubtful else ""
-        return spelled(f"{self._summary()}{hint}.")
+        return spelled(self._summary(" (--pixels overrules this)", " (--classes overrules this)"))
 
     def to_dict(self) -> dict[str, Any]:
         """The entry for results.json."""
@@ -66,15 +60,16 @@ class Convention:
             "pixels_from": self.pixels_from,
             "classes": None if self.classes is None else list(self.classes),
             "classes_from": self.classes_from,
-            "summary": f"{self._summary()}.",
+            "summary": self._summary(),
         }
 
-    def _summary(self) -> str:
+    def _summary(self, pixels_hint: str = "", classes_hint: str = "") -> str:
         pixels = f"The model takes {_PIXELS[self.pixels]}, {_REASONS[self.pixels_from]}"
+        pixels += pixels_hint if self.pixels_from in ("assumed", "layers", "outputs") else ""
         if self.classes is None:
-            return f"{pixels}, and its classes are the numbers of its outputs"
-        order = listed(self.classes)
-        return f"{pixels}. Its outputs are {order}, in that order, {_REASONS[self.classes_from]}"
+            return f"{pixels}. Its classes go by the numbers of its outputs."
+        classes = f"Its outputs are {listed(self.classes)} in order, {_REASONS[self.classes_from]}"
+        return f"{pixels}. {classes}{classes_hint if self.classes_from == 'assumed' else ''}."
 
 
 def listed(names: Sequence[str]) -> str:

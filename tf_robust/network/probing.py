@@ -45,13 +45,15 @@ def refuse_batch_dependence(
 ) -> None:
     """Checks that the first of `images` keeps its `logits` among other images."""
 
-    def differs(batch: tf.Tensor) -> bool:
-        gap = np.abs(logits_fn(batch)[0] - logits[0]).max()
-        return bool(gap > 1e-3 * np.abs(logits[0]).max() + 1e-6)
+    def gap(batch: tf.Tensor) -> float:
+        return float(np.abs(logits_fn(batch)[0] - logits[0]).max())
 
-    # A stochastic model differs even on the same batch.
     others = tf.concat([images[:1], 0.3 * images[1:] ** 2], 0)
-    if differs(others) and not any(differs(images) for _ in range(5)):
+    if not gap(others) > 1e-3 * np.abs(logits[0]).max() + 1e-6:
+        return
+    # A stochastic model differs on the same batch too, and by about as much.
+    gaps = np.array([(gap(images), gap(others)) for _ in range(5)])
+    if gaps[:, 1].min() > 3 * gaps[:, 0].max():
         raise InputError(
             "The model's answer for an image depends on the other images in its batch, so no "
             f"figure would describe it. {_REMEDY}"
