@@ -18,9 +18,8 @@ from torch_training import DEVICE, flipped_and_shifted, madry_loss, make_step
 
 import tf_robust
 from tf_robust import models
-from tf_robust.cli import main
-from tf_robust.cli.commands import train
 from tf_robust.data import Pool
+from tf_robust.recipes import jobs, keywords
 
 
 def train_peer(
@@ -53,9 +52,9 @@ def train_ours(data: str, test: str, epochs: str) -> tuple[keras.Model, float]:
     with tempfile.TemporaryDirectory() as workdir:
         flags = {"gin_file": "speedrun/cifar10_cpu", "data": data, "test_data": test}
         flags |= {"epochs": epochs, "workdir": workdir}
-        built = train.build(main.parse("train", [f"--{k}={v}" for k, v in flags.items()]))
+        built, _ = jobs.plan_training(keywords.checked("train", flags, keywords.TRAIN))
         start = time.perf_counter()
-        built.trainings[0].run()
+        built.stages[0].run()
     return built.classifier, time.perf_counter() - start
 
 

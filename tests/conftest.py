@@ -1,4 +1,3 @@
-import logging
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -55,14 +54,13 @@ def in_a_folder_with_data(tmp_path, monkeypatch):
 def command(capsys):
     """Runs a command line in this process, checks its status, and returns what it printed."""
 
-    def call(*arguments, status=0):
+    def call(*arguments, status=0, messages=True):
         try:
             code = run(arguments)
         except SystemExit as stop:
             code = stop.code
         captured = capsys.readouterr()
         assert code == status, captured.err
-        return captured.out + captured.err
+        return captured.out + captured.err * messages
 
-    yield call
-    logging.getLogger("tf_robust").handlers, logging.getLogger("tf_robust").propagate = [], True
+    return call

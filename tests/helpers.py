@@ -22,6 +22,15 @@ SMALL = [
     "--gin_param=PGD.steps=1",
     "--suite=pgd",
 ]
+QUICK = {
+    "recipe": "madry",
+    "model": "small_cnn",
+    "epochs": 2,
+    "batch_size": 16,
+    "bindings": {"PGD.steps": 1},
+    "suite": "pgd",
+}
+"""The same as keywords."""
 
 
 def results(folder):

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 
-from tf_robust.cli import run_folder
+from tf_robust.runs.folder import RunFolder
 
 from . import helpers
 from .helpers import SMALL, results
@@ -42,7 +42,7 @@ def test_a_run_its_repeat_and_what_may_not_overwrite_it(command, tmp_path):
         *train, "--epochs=3", "--workdir=a", status=2
     )
     assert "holds a run of `train`" in command("evaluate", "--model=a", "--workdir=a", status=2)
-    with run_folder.claim(tmp_path / "c", "train", {}):
+    with RunFolder("c").claim("train", {}):
         assert "Another process" in command(*train, "--workdir=c", status=2)
 
     # Naming the training data again must not put training images into the test.
@@ -53,9 +53,9 @@ def test_a_run_its_repeat_and_what_may_not_overwrite_it(command, tmp_path):
     assert results(tmp_path / "e")["examples"] == results(tmp_path / "a")["examples"] == 18
     shutil.copy("data.npz", "copy.npz")
     output = command("evaluate", "--model=a", "--data=copy.npz", "--suite=pgd", "--workdir=f")
-    assert "Leaving out the 63 images" in output
-    assert results("f")["examples"] == 90 - 63
-    assert command("export", "--model=a", "--output=serving").strip() == "serving/1"
+    assert "Using the test images that the run held out" in output
+    assert results("f")["examples"] == 18
+    assert command("export", "--model=a", "--output=serving", messages=False) == "serving/1\n"
 
     np.savez("data.npz", image=255 - IMAGES, label=LABELS)
     assert "training data changed" in command(*train, "--workdir=a", status=2)
@@ -70,7 +70,9 @@ def test_a_run_that_diverged_at_once_can_be_corrected_in_its_folder(command):
 
 def test_test_labels_do_not_choose_the_checkpoint(command):
     for shift in (0, 1):
-        np.savez(f"test{shift}.npz", image=IMAGES[:9] + 1, label=(LABELS[:9] + shift) % 3)
+        np.savez(
+            f"test{shift}.npz", image=helpers.blobs(9, seed=1)[0], label=(LABELS[:9] + shift) % 3
+        )
         command(
             "train", *SMALL, "--data=data.npz", f"--test_data=test{shift}.npz", f"--workdir={shift}"
         )
@@ -108,7 +110,8 @@ def test_from_an_own_model_and_domains_of_photos_to_predictions(command, tmp_pat
         ),
     )
     found = results(tmp_path / "r")
-    assert "for 0-255 pixels) on 54 images" in output
+    assert "takes pixels from 0 to 255" in output
+    assert "on 54 images" in output
     assert "Experiment.pixels = '0-255'" in (tmp_path / "r/config.gin").read_text()
     assert "drawn from --data" not in output
     assert (found["classes"], found["examples"], found["clean_accuracy"], found["shifts"]) == (
@@ -119,7 +122,9 @@ def test_from_an_own_model_and_domains_of_photos_to_predictions(command, tmp_pat
     )
     assert found["before"]["clean_accuracy"] < 1
     rows = list(
-        csv.DictReader(command("predict", "--model=r/saved_model", "pacs/sketch").splitlines())
+        csv.DictReader(
+            command("predict", "--model=r/saved_model", "pacs/sketch", messages=False).splitlines()
+        )
     )
     assert [row["class"] for row in rows] == ["'=cat"] * 10 + ["émeu"] * 10
 
@@ -175,7 +180,7 @@ def test_an_encoder_from_unlabelled_images_gets_a_head_later(command, tmp_path):
         ("--gin_file=proxy_mix", "--proxy"),
         ("--model=resnet19", "not in the zoo"),
         ("--shift=missing.npz", "does not exist"),
-        ("--test_data=data.npz", "are training images too"),
+        ("--test_data=data.npz", "are training images, or copies"),
         ("--suite=best", "standard, fast or pgd"),
     ],
 )

@@ -6,8 +6,8 @@ import shlex
 import numpy as np
 import pytest
 
-from tf_robust.cli import bindings, bundled, main
-from tf_robust.cli.commands import generate, train
+from tf_robust.cli import main
+from tf_robust.recipes import bindings, bundled, jobs
 
 from . import helpers
 
@@ -41,20 +41,20 @@ def test_a_bundled_config_trains(name, monkeypatch):
         np.savez("proxy.npz", image=images, label=labels)
         flags.append("--proxy=proxy.npz")
     shrunk = SHRUNK | ({"Stage.data": "data.npz"} if "transfer" in name else {})
-    given = train.flag_bindings
-    monkeypatch.setattr(train, "flag_bindings", lambda options: given(options) | shrunk)
+    parse = bindings.Bindings.__init__
+    monkeypatch.setattr(bindings.Bindings, "__init__", lambda *a: parse(*a[:3], a[3] | shrunk))
 
-    built = train.build(main.parse("train", flags))
-    assert bindings.read(built.config)
-    for training in built.trainings:
-        assert_trains(training)
+    training, config = jobs.plan_training(main.parse("train", flags))
+    assert bindings.read(config.text)
+    for stage in training.stages:
+        assert_trains(stage)
 
 
 @pytest.mark.parametrize("name", GENERATORS)
 def test_a_bundled_generator_trains(name):
     flags = [f"--gin_file={name}", "--gin_param=Stage.steps_per_epoch=1", *TINY]
-    built = generate.build(main.parse("generate", [*flags, "--gin_param=unet.widths=(4, 4)"]))
-    assert_trains(built.training)
+    given = main.parse("generate", [*flags, "--gin_param=unet.widths=(4, 4)"])
+    assert_trains(jobs.plan_generation(given)[0].stage)
 
 
 @pytest.mark.parametrize("name", SWEEPS)
@@ -63,4 +63,4 @@ def test_a_bundled_sweep_has_trials_that_train_takes(name, command):
     lines = command("sweep", *flags, "--workdir=run", "--print_commands").splitlines()
     assert len(set(lines)) == len(lines) > 1
     for line in lines:
-        assert main.parse("train", shlex.split(line)[2:]).seed == 0
+        assert main.parse("train", shlex.split(line)[2:])["seed"] == 0

@@ -1,5 +1,6 @@
 """The examples in the README and the docs, on a few tiny images."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tf_robust.cli import bundled, main
+from tf_robust.cli import main
+from tf_robust.recipes import bundled
 
 from . import helpers
 
@@ -53,7 +55,7 @@ def test_links_flags_and_configs_exist(page):
         assert linked.exists()
         assert not anchor or f"# {anchor.replace('-', ' ')}\n" in linked.read_text().lower()
     for name, *arguments in commands(page):
-        for config in getattr(main.parse(name, arguments), "gin_file", None) or ():
+        for config in main.parse(name, arguments).get("gin_file", ()):
             assert config.endswith(".gin") or config in bundled.summaries()
 
 
@@ -67,10 +69,20 @@ def test_the_commands_run(pages, user_files, command):
 
 @pytest.mark.parametrize("page", ["README", "interface", "proxy"])
 def test_the_python_runs_and_trains_the_model(page, user_files):
-    (example,), model = blocks(page, "python"), helpers.convnet()
-    before = model.get_weights()[0]
-    exec(example, {"model": model, **user_files})
-    assert not np.array_equal(model.get_weights()[0], before)
+    for example in blocks(page, "python"):
+        model = helpers.convnet()
+        before = model.get_weights()[0]
+        exec(example, found := {"model": model, **user_files})
+        trained = found["run"].model if "run" in found else model
+        assert not np.array_equal(trained.get_weights()[0], before)
+
+
+def test_the_notebook_runs_and_hardens_its_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cells = json.loads((ROOT / "docs/tour.ipynb").read_text())["cells"]
+    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    exec(code.replace("4000, 500, 10", "600, 60, 6"), found := {})
+    assert found["run"].results.robust_accuracy > found["run"].before.robust_accuracy
 
 
 def test_the_served_model_is_called_as_shown(user_files, command):

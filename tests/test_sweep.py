@@ -1,15 +1,22 @@
 import csv
+import json
+import os
+import select
 import shlex
 import statistics
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from tf_robust.cli import grid, scheduler
+from tf_robust.recipes import grid
 from tf_robust.report.sweep import Summary
+from tf_robust.runs import scheduler
+from tf_robust.runs.folder import RunFolder
 
+from . import helpers
 from .helpers import SMALL, results
 
 pytestmark = pytest.mark.usefixtures("in_a_folder_with_data")
@@ -70,6 +77,38 @@ def test_a_sweep_outlives_a_failure_resumes_and_tabulates(command):
     assert "Trial 1" not in command(*SWEEP, "--vary=PGD.steps=2", "--seeds=2")
     assert "holds a different run" in command(*sweep, "--epsilon=0.1", status=2)
 
+    history = json.loads(Path("s/trials/PGD.steps=2,seed=0/history.json").read_text())
+    best = max(logs["val_robust_accuracy"] for logs in history["stages"]["train"])
+    assert results("s")["trials"]["PGD.steps=2,seed=0"]["Validation, PGD-20"] == best
+    assert list(done)[2] == "Validation, clean: mean"
+
+    images, labels = helpers.blobs(90, seed=5)
+    np.savez("data.npz", image=images, label=labels)
+    assert "training data changed" in command(*SWEEP, "--vary=PGD.steps=1,2", status=2)
+    assert not Path("s/trials/PGD.steps=1,seed=0").exists()
+
+
+def test_a_killed_sweep_leaves_no_trial_running(tmp_path):
+    program = """
+import subprocess, sys, types
+from pathlib import Path
+from tf_robust.runs import scheduler
+
+start = subprocess.Popen
+def waiting_trial(_, **options):
+    print(start([sys.executable, "-c", "import time; time.sleep(100)"], **options).pid, flush=True)
+    sys.stdin.read()
+subprocess.Popen = waiting_trial
+folder = types.SimpleNamespace(path=Path("t"), log=Path("t/log.txt"))
+scheduler.run_all([scheduler.Trial({}, folder, [])], [], 1)
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    with subprocess.Popen([sys.executable, "-c", program], env=environment, **pipes) as sweep:
+        trial = os.pidfd_open(int(sweep.stdout.readline()))
+        sweep.kill()
+    assert select.select([trial], [], [], 20)[0] == [trial]
+
 
 def test_warnings_that_differ_in_a_percentage_are_counted_as_one():
     found = {
@@ -95,6 +134,8 @@ def test_each_gpu_runs_one_trial_at_a_time(tmp_path, monkeypatch):
         return started[-1][1]
 
     monkeypatch.setattr(subprocess, "Popen", record)
-    scheduler.run_all([grid.Trial({}, n, tmp_path / str(n), []) for n in range(5)], ["2", "5"], 2)
+    scheduler.run_all(
+        [scheduler.Trial({}, RunFolder(tmp_path / str(n)), []) for n in range(5)], ["2", "5"], 2
+    )
     assert len(started) == 5
     assert {device for device, _ in started} == {"2", "5"}

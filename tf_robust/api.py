@@ -2,10 +2,14 @@
 
 from tf_robust.attacks import FGSM, NFGSM, PGD
 from tf_robust.data import load, mix
-from tf_robust.evaluation import Results, evaluate
+from tf_robust.evaluation import Results
 from tf_robust.ground.errors import InputError
 from tf_robust.proxies import Sampler, rank
+from tf_robust.recipes.jobs import generate, sweep, train
 from tf_robust.report import write_report
+from tf_robust.runs.evaluating import evaluate
+from tf_robust.runs.predicting import predict
+from tf_robust.runs.run import Run
 from tf_robust.runtime import Runtime, hardware
 from tf_robust.schedules import Ramp
 from tf_robust.serving import export
@@ -29,14 +33,19 @@ __all__ = [
     "Ramp",
     "Results",
     "RoCL",
+    "Run",
     "Runtime",
     "Sampler",
     "Standard",
     "evaluate",
     "export",
+    "generate",
     "hardware",
     "load",
     "mix",
+    "predict",
     "rank",
+    "sweep",
+    "train",
     "write_report",
 ]

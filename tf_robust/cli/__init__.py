@@ -1,1 +1,1 @@
-"""The commands. Only this package knows gin and flags."""
+"""The commands, which only read flags, call the library and print."""

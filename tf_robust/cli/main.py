@@ -1,17 +1,19 @@
 """`tf-robust`: finds the command, reads its flags, and turns mistakes into messages."""
 
 import contextlib
-import difflib
 import importlib
+import logging
 import os
 import sys
-import types
+import warnings
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from absl import app, flags
 
 from tf_robust.cli.options import COMMANDS
 from tf_robust.ground.errors import InputError, naming_arguments
+from tf_robust.recipes import keywords
 
 _HELP = {"-h", "--help", "-help", "--helpfull", "--helpshort"}
 
@@ -53,41 +55,43 @@ def _dispatch(arguments: list[str]) -> None:
     if _HELP.intersection(arguments):
         print(COMMANDS[name].help(name))
         return
-    options = parse(name, arguments[1:])
-    from tf_robust.cli import console
-
-    console.take_over_logging()
+    given = parse(name, arguments[1:])
     with _silenced():
         command = importlib.import_module(f"tf_robust.cli.commands.{name}")
-    command.run(options)
+    with contextlib.nullcontext() if name == "list" else _only_our_messages():
+        command.run(given)
 
 
-def parse(name: str, arguments: list[str]) -> types.SimpleNamespace:
-    """The flags of the command `name`, and its `paths`."""
+def parse(name: str, arguments: list[str]) -> dict[str, Any]:
+    """The flags that the command `name` was given, and its `paths` if it takes any."""
     command = COMMANDS[name]
     values = command.flags()
     try:
         paths = values([name, *arguments])[1:]
     except flags.UnrecognizedFlagError as error:
-        close = difflib.get_close_matches(error.flagname, list(values), 1)
-        hint = f"Did you mean --{close[0]}?" if close else f"See `tf-robust {name} --help`."
-        raise InputError(f"`{name}` has no flag --{error.flagname}. {hint}") from None
+        keywords.checked(name, {error.flagname: None}, command.names)
+        raise
     except flags.Error as error:
         raise InputError(str(error)) from None
     if paths and not command.files:
         raise InputError(f"{paths[0]!r} belongs to no flag. Write flags as --name=value.")
-    for flag in command.required.split():
+    for flag in command.required:
         if not values[flag].value:
             raise InputError(f"`{name}` needs --{flag}. {values[flag].help}")
-    # A shell leaves the ~ in --flag=~/path as it is.
-    expanded = {flag: _expand(value) for flag, value in values.flag_values_dict().items()}
-    return types.SimpleNamespace(**expanded, paths=paths)
+    given = keywords.checked(name, values.flag_values_dict(), command.names)
+    return given | ({"paths": paths} if command.files else {})
 
 
-def _expand(value: object) -> object:
-    if isinstance(value, list):
-        return list(map(_expand, value))
-    return os.path.expanduser(value) if isinstance(value, str) else value  # noqa: PTH111
+@contextlib.contextmanager
+def _only_our_messages() -> Iterator[None]:
+    """Shows the library's messages and Python's warnings as plain lines, and no other library's."""
+    from tf_robust.report import terminal
+
+    logging.getLogger().handlers = [logging.NullHandler()]
+    with terminal.showing_messages(), warnings.catch_warnings():
+        log = logging.getLogger("tf_robust")
+        warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
+        yield
 
 
 def _innermost(error: InputError) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -20,8 +21,8 @@ _WORRYING_COPIES = 0.05
 
 def write_samples_report(
     samples: Pool, train: Pool, folder: Path, histories: Mapping[str, History]
-) -> list[str]:
-    """Writes `results.json` and `report.html`, and returns the warnings in them."""
+) -> dict[str, Any]:
+    """Writes results.json and report.html, and returns the content of the first."""
     found = Neighbours.of(samples, train)
     copied, warnings = found.copied_share, []
     if copied > _WORRYING_COPIES:
@@ -70,8 +71,8 @@ def write_samples_report(
     subtitle = f"{samples.name}, beside {len(train):,} training images of {train.name}"
     write_page(folder / "report.html", "Generated images", subtitle, sections, cards, warnings)
     summary = {"examples": len(samples), "classes": samples.classes, "copied_share": copied}
-    files.write_json(folder / "results.json", {**summary, "warnings": warnings})
-    return warnings
+    files.write_json(folder / "results.json", content := {**summary, "warnings": warnings})
+    return content
 
 
 def write_ranking(ranking: Ranking, folder: files.PathLike) -> None:

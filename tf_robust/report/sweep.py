@@ -16,11 +16,13 @@ from tf_robust.report.blocks import Chart, Section, Table, write_page
 from tf_robust.report.charts import chart
 
 _CLEAN = "Clean"
+_VALIDATION = {"accuracy": "Validation, clean", "robust_accuracy": "Validation, PGD-20"}
+ADVICE = "Choose settings by the validation columns. The others are test scores, for reporting."
 _LARGEST_LEGEND = 10
 _MOST_WARNINGS = 8
 
 TrialResult = tuple[str, Mapping[str, str], dict[str, Any] | None]
-"""A name, a point of the grid, and the content of `results.json` or None if it failed."""
+"""A name, a point of the grid, and the content of results.json or None if the trial failed."""
 
 
 @dataclasses.dataclass
@@ -85,7 +87,8 @@ class Summary:
             warned[name] = results["warnings"]
         warnings = list(_commonest(warned))
         under_attack = [column for column in attacked if attacked[column]]
-        return cls(list(rows.values()), list(attacked), under_attack, each, sorted(tests), warnings)
+        columns = sorted(attacked, key=lambda column: column not in _VALIDATION.values())
+        return cls(list(rows.values()), columns, under_attack, each, sorted(tests), warnings)
 
     def cells(self) -> list[list[str]]:
         """Headings, then a row of percentages for each point."""
@@ -94,6 +97,9 @@ class Summary:
             for row in self.rows
         ]
         return [[*self.rows[0].point, "Seeds", *self.columns], *rows]
+
+    def __str__(self) -> str:
+        return "\n".join(" | ".join(row) for row in self.cells())
 
     def write(self, folder: Path, failures: Sequence[str]) -> None:
         """Writes `results.csv`, `results.json` and `report.html`."""
@@ -107,7 +113,7 @@ class Summary:
         content = {"points": points, "trials": self.trials, "warnings": self.warnings}
         files.write_json(folder / "results.json", content)
         headings, *rows = self.cells()
-        text = "Test accuracy in percent: the mean over seeds ± their standard deviation."
+        text = f"Accuracy in percent: the mean over seeds ± their standard deviation. {ADVICE}"
         sections = [Section("Results", text, [Table(headings, rows)])]
         if charts := list(self._charts()):
             sections.append(Section("Plots", "Bars span one deviation each way.", charts=charts))
@@ -124,7 +130,8 @@ class Summary:
         write_page(folder / "report.html", "Sweep", subtitle, sections, warnings=warnings)
 
     def _charts(self) -> Iterator[Chart]:
-        for column in self.robust or self.columns[1:]:
+        others = [c for c in self.columns if c not in (_CLEAN, _VALIDATION["accuracy"])]
+        for column in self.robust or others:
             yield chart(column, "clean accuracy", functools.partial(self._draw_tradeoff, column))
         for axis in self.rows[0].point:
             values = {row.point[axis] for row in self.rows}
@@ -133,11 +140,12 @@ class Summary:
                     yield chart(column, axis, functools.partial(self._draw_trend, axis, column))
 
     def _draw_tradeoff(self, column: str, axes: Axes) -> None:
+        clean = _VALIDATION["accuracy"] if column in _VALIDATION.values() else _CLEAN
         for row in (row for row in self.rows if column in row.scores):
             axes.errorbar(
-                row.mean(_CLEAN) or 0,
+                row.mean(clean) or 0,
                 row.mean(column) or 0,
-                xerr=row.deviation(_CLEAN),
+                xerr=row.deviation(clean),
                 yerr=row.deviation(column),
                 fmt="o",
                 label=_label(row.point) if len(self.rows) <= _LARGEST_LEGEND else None,
@@ -174,6 +182,9 @@ def _commonest(warned: Mapping[str, list[str]]) -> Iterator[str]:
 
 def _scores(results: dict[str, Any], own_threat: bool) -> Iterator[tuple[str, bool, float]]:
     """Each column's name, whether it is under attack, and its value."""
+    for key, column in _VALIDATION.items():
+        if key in results.get("validation", ()):
+            yield column, key == "robust_accuracy", results["validation"][key]
     for where, part in (("", results), (", on the proxy", results.get("proxy_test"))):
         if part:
             yield _CLEAN + where, False, part["clean_accuracy"]

@@ -28,7 +28,9 @@ def is_chief() -> bool:
     return bool(task.get("type", leader) == leader and task.get("index", 0) == 0)
 
 
-def has_workers(strategy: tf.distribute.Strategy) -> bool:
+def has_workers(strategy: tf.distribute.Strategy | None = None) -> bool:
+    """Whether `strategy`, or else the one in scope, spans several processes."""
+    strategy = strategy or tf.distribute.get_strategy()
     return isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
 
 

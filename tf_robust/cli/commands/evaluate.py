@@ -1,56 +1,32 @@
 """`tf-robust evaluate`: attacks a model, and reports."""
 
-from pathlib import Path
-from types import SimpleNamespace
+from typing import Any
 
-from tf_robust import evaluation, report
-from tf_robust.cli import bindings, console, past_run, run_folder, shared
-from tf_robust.cli.inputs import open_shifts
-from tf_robust.evaluation.suite_run import check_suite
-from tf_robust.network import OpenedModel
+from tf_robust.cli import shared
+from tf_robust.report import terminal
+from tf_robust.runs import evaluating
+from tf_robust.runs.inputs import short_names
 from tf_robust.runtime import cluster
 
+_SAME_NAMES = ("suite", "pixels", "classes", "columns", "limit", "seed", "workdir")
 
-def run(options: SimpleNamespace) -> None:
-    workdir, suite = Path(options.workdir), options.suite or "standard"
-    check_suite(suite)
-    chosen = past_run.chosen_threats(options.norm, options.epsilon, options.model)
-    with shared.devices() as strategy, strategy.scope():
-        bindings.Bindings([], options.gin_param or [], {}).operative()
-        opened = OpenedModel.of(options.model, options.pixels)
-        pool = past_run.test_images(Path(options.model), options.data, opened.image_shape)
-        settings = {
-            "suite": suite,
-            "limit": options.limit,
-            "corruptions": shared.corruptions(options) or False,
-            "seed": options.seed or 0,
-        }
-        identity = {
-            "model": [opened.classifier(pool.image_shape).digest(), opened.pixels or "0-1"],
-            "data": pool.digest(),
-            "threat": [str(threat) for threat in chosen],
-            **settings,
-        }
-        sources = [
-            *(options.source or ()),
-            *map(past_run.instance_source, options.instance_source or ()),
-        ]
-        with run_folder.claim(workdir, "evaluate", identity):
-            with console.progress("Evaluate") as tell:
-                results = evaluation.evaluate(
-                    opened,
-                    pool,
-                    threats=chosen,
-                    shifts=open_shifts(options.shift or [], pool.image_shape),
-                    sources=sources,
-                    distances=options.distances or shared.CURVE_IMAGES,
-                    keep_adversarial=bool(options.save_adversarial),
-                    progress_folder=shared.progress_folder(workdir),
-                    on_progress=tell,
-                    **settings,
-                )
-            if cluster.is_chief():
-                report.write_report(
-                    results, workdir, histories=past_run.histories(Path(options.model))
-                )
-                shared.conclude(results, workdir)
+
+def run(flags: dict[str, Any]) -> None:
+    with shared.model_job(flags) as strategy, strategy.scope():
+        threats = evaluating.chosen_threats(flags.get("norm"), flags.get("epsilon"), flags["model"])
+        instance_wise = map(evaluating.instance_surrogate, flags.get("instance_source", ()))
+        with terminal.progress("Evaluate") as tell:
+            results = evaluating.evaluate(
+                flags["model"],
+                flags.get("data"),
+                threats=threats,
+                shifts=short_names(flags.get("shift", ())),
+                corruptions=flags.get("corruption_data") or flags.get("corruptions", False),
+                sources=[*flags.get("source", ()), *instance_wise],
+                distances=flags.get("distances") or evaluating.CURVE_IMAGES,
+                keep_adversarial=flags.get("save_adversarial", False),
+                on_progress=tell,
+                **{name: flags[name] for name in _SAME_NAMES if name in flags},
+            )
+    if cluster.is_chief():
+        shared.show_results(results)

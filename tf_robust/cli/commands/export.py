@@ -1,18 +1,21 @@
 """`tf-robust export`: adds a version to a folder that TensorFlow Serving watches."""
 
-from types import SimpleNamespace
+from typing import Any
 
 from tf_robust import data, serving
-from tf_robust.cli import bindings, console
+from tf_robust.cli import shared
 from tf_robust.network import OpenedModel
+from tf_robust.report import terminal
 
 
-def run(options: SimpleNamespace) -> None:
-    bindings.Bindings([], options.gin_param or [], {}).operative()
-    opened = OpenedModel.of(options.model, options.pixels)
-    images = classes = None
-    if options.data:
-        images = data.load(options.data, opened.image_shape).train
-        count = opened.classifier(images.image_shape).class_count
-        classes = images.aligned(count, opened.classes).classes
-    console.show(str(serving.export(opened, options.output, classes=classes, images=images)))
+def run(flags: dict[str, Any]) -> None:
+    with shared.model_job(flags):
+        opened, images = (
+            OpenedModel.of(flags["model"], flags.get("pixels"), flags.get("classes")),
+            None,
+        )
+        if "data" in flags:
+            images = data.load(
+                flags["data"], opened.image_shape, columns=flags.get("columns")
+            ).train
+        terminal.show(str(serving.export(opened, flags["output"], images=images)))

@@ -1,11 +1,11 @@
 """`tf-robust list`: the bundled gin files, a line each."""
 
-from types import SimpleNamespace
+from typing import Any
 
-from tf_robust.cli import bundled
+from tf_robust.recipes import bundled
 
 
-def run(options: SimpleNamespace) -> None:
+def run(flags: dict[str, Any]) -> None:
     summaries = bundled.summaries()
     width = max(map(len, summaries))
     for name, summary in summaries.items():

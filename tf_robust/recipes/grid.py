@@ -5,69 +5,46 @@ import hashlib
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-import gin
-
-from tf_robust.cli import shared
-from tf_robust.cli.options import COMMANDS
-from tf_robust.ground import files
 from tf_robust.ground.errors import InputError
+from tf_robust.recipes.keywords import KEYWORDS, TRAIN
+from tf_robust.runs.folder import RunFolder
+from tf_robust.runs.scheduler import Trial
+from tf_robust.runs.settings import paths_in
 
 _MOST_TRIALS = 10_000
-_FLAGS = COMMANDS["train"].flags()
-_PATHS = {"data", "test_data", "proxy", "model", "shift", "corruption_data", "gin_file"}
 
 
-@gin.configurable(module="tf_robust")
 @dataclasses.dataclass
 class Sweep:
-    """What `--vary` and `--seeds` say, for a gin file to say."""
+    """The grid of a sweep as a gin file gives it, in place of `vary` and `seeds`."""
 
     vary: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
     seeds: int = 1
 
 
-@dataclasses.dataclass(frozen=True)
-class Trial:
-    """One run. Its `point` has the value on each axis, and its `arguments` go to `train`."""
-
-    point: dict[str, str]
-    seed: int
-    folder: Path
-    arguments: list[str]
-
-    @property
-    def finished(self) -> bool:
-        return (self.folder / "results.json").exists()
-
-    @property
-    def log(self) -> Path:
-        return self.folder / "log.txt"
-
-    def results(self) -> dict[str, Any] | None:
-        return files.read_json(self.folder / "results.json") if self.finished else None
-
-
-def trials(sweep: Sweep, options: SimpleNamespace) -> list[Trial]:
-    """The whole grid with seed 0, then with seed 1, and so on."""
-    given = {name: _listed(getattr(options, name, None)) for name in _FLAGS if name != "workdir"}
+def trials(sweep: Sweep, keywords: Mapping[str, Any]) -> list[tuple[Trial, dict[str, Any]]]:
+    """Each trial with its keywords for `train`: the whole grid with seed 0, then 1, and so on."""
+    given = {name: _listed(keywords.get(name)) for name in TRAIN if name != "workdir"}
     axes = {key: _expanded(key, values, given) for key, values in sweep.vary.items()}
-    axes |= map(parse_axis, options.vary or ())
+    axes |= map(parse_axis, keywords.get("vary") or ())
     for key, values in axes.items():
         _check_axis(key, values)
-    seeds = options.seeds or sweep.seeds
+    seeds = keywords.get("seeds") or sweep.seeds
     if not 0 < (count := seeds * math.prod(map(len, axes.values()))) <= _MOST_TRIALS:
         raise InputError(f"A sweep has 1 to {_MOST_TRIALS:,} trials, not {count:,}.")
-    found = []
+    found, parent = [], RunFolder(keywords["workdir"]).trials.resolve()
     for seed, chosen in itertools.product(range(seeds), itertools.product(*axes.values())):
         point = dict(zip(axes, chosen, strict=True))
-        folder = Path(options.workdir).resolve() / "trials" / f"{_name(point)}seed={seed}"
-        arguments = [*_arguments(given, point), f"--seed={seed}", f"--workdir={folder}"]
-        found.append(Trial(point, seed, folder, arguments))
+        folder = RunFolder(parent / f"{_name(point)}seed={seed}")
+        own = _keywords(given, point)
+        own |= {"seed": [seed], "workdir": [folder.path]}
+        flags = [f"--{name}={value}" for name, values in own.items() for value in values]
+        single = {name: v if KEYWORDS[name].repeats else v[0] for name, v in own.items() if v}
+        found.append((Trial(point, folder, flags), single))
     return found
 
 
@@ -95,7 +72,7 @@ def _split(text: str) -> list[str]:
 def _check_axis(key: str, values: list[str]) -> None:
     if key in ("seed", "Experiment.seed"):
         raise InputError("A sweep varies the seed through --seeds, which takes their number.")
-    if key in ("workdir", "gin_param") or not (key in _FLAGS or "." in key or key.isupper()):
+    if key in ("workdir", "gin_param") or not (key in TRAIN or "." in key or key.isupper()):
         raise InputError(
             f"--vary takes a flag of `train` or a binding such as PGD.steps, not {key!r}."
         )
@@ -120,16 +97,15 @@ def _expanded(key: str, values: Sequence[Any], given: Mapping[str, list[Any]]) -
     return found
 
 
-def _arguments(given: Mapping[str, list[Any]], point: Mapping[str, str]) -> Iterator[str]:
+def _keywords(given: Mapping[str, list[Any]], point: Mapping[str, str]) -> dict[str, list[Any]]:
     """A varied flag replaces the one given, but gin files and bindings add to those given."""
     flags = dict(given)
     for key, value in point.items():
-        if key not in _FLAGS:
+        if key not in TRAIN:
             flags["gin_param"] = [*flags["gin_param"], f"{key}={value}"]
         else:
             flags[key] = [*(flags[key] if key == "gin_file" else ()), value]
-    for name, values in flags.items():
-        yield from (f"--{name}={shared.absolute(v) if name in _PATHS else v}" for v in values)
+    return {name: paths_in(v) if KEYWORDS[name].is_input else v for name, v in flags.items()}
 
 
 def _name(point: Mapping[str, str]) -> str:

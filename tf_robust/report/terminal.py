@@ -1,4 +1,4 @@
-"""What commands print: messages and progress on stderr, results on stdout."""
+"""What a job prints: messages and progress on stderr, and results on stdout."""
 
 import collections
 import contextlib
@@ -6,13 +6,14 @@ import datetime
 import logging
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 from rich import progress as bars
 from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
+
+from tf_robust.ground.errors import spelled
 
 Tell = Callable[[str, float], None]
 """Takes what is being done, and the share of the work that is finished."""
@@ -21,22 +22,30 @@ _SECONDS_BETWEEN_LINES = 15
 _SECONDS_OF_PACE = 120
 """Estimates use the recent pace, which spans validations but follows a change of phase."""
 
+_log = logging.getLogger("tf_robust")
 _messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        say(("Warning: " if warning else "") + record.getMessage(), "yellow" if warning else None)
+        say(
+            ("Warning: " if warning else "") + spelled(record.getMessage()),
+            "yellow" if warning else None,
+        )
 
 
-def take_over_logging() -> None:
-    """Shows the library's messages as plain lines, and no other library's."""
-    log = logging.getLogger("tf_robust")
-    log.handlers, log.propagate = [_Handler()], False
-    log.setLevel(logging.INFO)
-    logging.getLogger().handlers = [logging.NullHandler()]
-    warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
+@contextlib.contextmanager
+def showing_messages(verbose: bool = True) -> Iterator[None]:
+    """Prints the library's messages and progress, or without `verbose` only its warnings."""
+    before = _log.handlers, _log.propagate, _log.level
+    _log.handlers, _log.propagate = [_Handler()], False
+    _log.setLevel(logging.INFO if verbose else logging.WARNING)
+    try:
+        yield
+    finally:
+        _log.handlers, _log.propagate = before[:2]
+        _log.setLevel(before[2])
 
 
 def say(message: str, style: str | None = None) -> None:
@@ -59,6 +68,9 @@ def show(result: RenderableType) -> None:
 @contextlib.contextmanager
 def progress(title: str) -> Iterator[Tell]:
     """A bar with the time remaining or, in a log file, a line now and then."""
+    if not _log.isEnabledFor(logging.INFO):
+        yield lambda doing, share: None
+        return
     if not _messages.is_terminal:
         yield _Lines(title)
         return

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import gin
 from gin import config_parser
 
-from tf_robust.cli import bundled, own_code
 from tf_robust.ground.errors import InputError
+from tf_robust.recipes import bundled, own_code
+from tf_robust.runs.settings import Config
 
 
 class Key(NamedTuple):
@@ -52,8 +53,12 @@ class Bindings:
                     gin.bind_parameter(str(each), value)
                     self._users.discard(each)
 
-    def operative(self) -> str:
-        """The values that have been used. Call it once everything is built."""
+    def used(self, free: Sequence[str] = ()) -> Config:
+        """The values that have been used. Call it once everything is built.
+
+        Args:
+            free: The bindings that may change between a run and its resumption.
+        """
         text: str = gin.operative_config_str(max_line_length=100)
         bound, used = read(gin.config_str()), read(text)
         idle = [
@@ -69,7 +74,15 @@ class Bindings:
                 f"These bindings have no effect on this run: {', '.join(idle)}. Check the spelling "
                 "and the scope, and that the run uses what they configure."
             )
-        return text
+
+        def changes_since(earlier: str) -> list[str]:
+            return [
+                f"{key} was {was}, and is now {used[key]}"
+                for key, was in read(earlier).items()
+                if used.get(key, was) != was and f"{key.name}.{key.parameter}" not in free
+            ]
+
+        return Config(text, own_code.sources(text), own_code.digests(text), changes_since)
 
     def _parse_file(self, path: Path, including: tuple[Path, ...]) -> None:
         if path.resolve() in including:
@@ -109,7 +122,7 @@ def record(settings: type, **values: Any) -> None:
     """Puts values that were worked out from the inputs into the operative config."""
     for parameter, value in values.items():
         gin.bind_parameter(f"{settings.__name__}.{parameter}", value)
-    settings()
+    gin.get_configurable(settings)()
 
 
 def read(text: str) -> dict[Key, str]:

@@ -1,10 +1,8 @@
 """What fills `generate`'s shards: a generator's images or outside ones, labelled and filtered."""
 
-import dataclasses
 import math
 from pathlib import Path
 
-import gin
 import numpy as np
 
 from tf_robust.data import Pool, arrays
@@ -12,29 +10,9 @@ from tf_robust.data.shards import Shard
 from tf_robust.ground.errors import InputError
 from tf_robust.network import OpenedModel
 from tf_robust.proxies import Sampler, selection
+from tf_robust.runs.settings import Samples
 
 _DEFAULT_COUNT = 100_000
-
-
-@gin.configurable(module="tf_robust")
-@dataclasses.dataclass
-class Samples:
-    """The flags of `generate` of the same names."""
-
-    count: int | None = None
-    label_with: str | None = None
-    keep: float = 1.0
-    scores: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.count is not None and not (isinstance(self.count, int) and self.count > 0):
-            raise InputError(f"Samples.count must be a whole number from 1, not {self.count!r}.")
-        if not 0 < self.keep <= 1:
-            raise InputError(f"--keep is a share above 0 and at most 1, unlike {self.keep}.")
-        if self.keep < 1 and not (self.label_with or self.scores):
-            raise InputError("--keep needs --label_with or --scores, to say which are best.")
-        if self.scores and self.keep == 1:
-            raise InputError("--scores needs --keep, the share of the images to keep.")
 
 
 class SampleMaker:
@@ -49,10 +27,10 @@ class SampleMaker:
         self._keep, self._source, self._train, self._seed = settings.keep, source, train, seed
         self._classifier = self._scores = None
         self.count, self.classes = settings.count or _DEFAULT_COUNT, train.classes
-        if settings.label_with:
-            opened = OpenedModel.of(settings.label_with)
+        if settings.label_with is not None:
+            opened = OpenedModel.of(settings.label_with).settled(train)
             self._classifier = opened.classifier(train.image_shape)
-            self.classes = train.aligned(self._classifier.class_count, opened.classes).classes
+            self.classes = opened.aligned(train).classes
         if isinstance(source, Pool):
             available = max(int(len(source) * self._keep), 1)
             self.count = min(settings.count or available, available)

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_robust.cli.console import Tell
+from tf_robust.report.terminal import Tell
 from tf_robust.runtime import cluster
 
 _log = logging.getLogger(__name__)

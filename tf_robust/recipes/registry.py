@@ -7,7 +7,9 @@ import gin
 import keras
 
 from tf_robust import attacks, augment, models, optimizers, proxies, schedules, threats, trainers
-from tf_robust.cli import grid  # noqa: F401 - a sweep's gin file is its trials' too
+from tf_robust.recipes.grid import Sweep
+from tf_robust.runs.ranking import Judging
+from tf_robust.runs.settings import Experiment, Samples, Stage
 
 
 def threat(norm: str = "linf", epsilon: float | str = "8/255") -> threats.Threat:
@@ -23,6 +25,7 @@ def register(
         gin.register(prefix + each.__name__, module="tf_robust", denylist=list(given) or None)(each)
 
 
+register(Experiment, Stage, Samples, Judging, Sweep)
 register(threat, attacks.PGD, attacks.FGSM, attacks.NFGSM)
 register(
     schedules.piecewise, schedules.triangle, schedules.cosine, schedules.step_decay, schedules.Ramp

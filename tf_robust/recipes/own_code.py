@@ -6,8 +6,6 @@ import re
 import sys
 from pathlib import Path
 
-from tf_robust.ground import files
-
 FOLDER = "code"
 """Where a run folder keeps its copies, for its `config.gin` to import."""
 
@@ -23,18 +21,12 @@ def digests(config: str) -> dict[str, str]:
     """Identifies each module that `config` imports, whatever its comments and layout."""
     return {
         f"code of {name}": hashlib.sha256(ast.unparse(ast.parse(text)).encode()).hexdigest()[:16]
-        for name, text in _sources(config).items()
+        for name, text in sources(config).items()
     }
 
 
-def keep(config: str, run: Path) -> None:
-    for name, text in _sources(config).items():
-        with files.atomic(run / FOLDER / f"{name.replace('.', '/')}.py") as draft:
-            draft.write_bytes(text)
-
-
-def _sources(config: str) -> dict[str, bytes]:
-    """Those that are single files. A package is more than the file that names it."""
+def sources(config: str) -> dict[str, bytes]:
+    """The text of each imported module that is a single file, as opposed to a package."""
     names = re.findall(r"^import ([\w.]+)$", config, re.MULTILINE)
     paths = {name: Path(getattr(sys.modules[name], "__file__", None) or "") for name in names}
     return {

@@ -1,0 +1,108 @@
+"""How a run of `train` ends: it exports the model, evaluates it and reports."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+
+from tf_robust import evaluation, report, serving
+from tf_robust.data import Pool
+from tf_robust.evaluation import Results
+from tf_robust.ground.errors import spelled
+from tf_robust.network import OpenedModel
+from tf_robust.report import terminal
+from tf_robust.runs.evaluating import CURVE_IMAGES, with_left_out
+from tf_robust.runs.folder import RunFolder
+from tf_robust.runs.inputs import Inputs
+from tf_robust.runs.settings import Experiment
+from tf_robust.runs.stage import ReadyStage
+from tf_robust.runtime import cluster
+from tf_robust.serving.saved_model import versions
+from tf_robust.trainers import MEADA
+
+_log = logging.getLogger(__name__)
+
+
+def finish(
+    experiment: Experiment,
+    inputs: Inputs,
+    stages: Sequence[ReadyStage],
+    classifier: keras.Model,
+    folder: RunFolder,
+) -> tuple[Results, Results | None]:
+    """Returns the results, and those of the original model. All workers evaluate; one writes."""
+    network, test = inputs.network, inputs.splits.test
+    name = f"{classifier.name} ({folder.path})"
+    trained = OpenedModel(classifier, name, network.image_shape, network.classes)
+    # Exporting happens outside the strategy, whose scope would wait for the other workers.
+    if cluster.is_chief() and folder.record.get("served_version", 1) not in versions(
+        folder.saved_model
+    ):
+        served = serving.export(trained, folder.saved_model, images=test)
+        folder.note(served_version=int(served.name))
+
+    def measure(title: str, model: OpenedModel, images: Pool | None, **options: Any) -> Results:
+        with stages[0].trainer.distribute_strategy.scope(), terminal.progress(title) as tell:
+            return evaluation.evaluate(
+                model,
+                images,
+                threats=experiment.threats or (),
+                suite=experiment.suite,
+                limit=experiment.limit,
+                seed=experiment.seed,
+                progress_folder=folder.progress(),
+                on_progress=tell,
+                **options,
+            )
+
+    further = {"shifts": inputs.shifts, "corruptions": experiment.corruptions}
+    results = measure("Evaluate", trained, test, distances=CURVE_IMAGES, **further)
+    results = with_left_out(results, inputs.splits.left_out)
+    before = on_proxy = None
+    if inputs.brought and inputs.is_comparable:
+        before = measure("Evaluate the original", inputs.brought, test, **further)
+        results.notes.append(spelled(f"Before training: {inputs.brought.convention}"))
+        results.warnings.extend(map(spelled, _doubts(results, before, inputs, stages[-1])))
+    if inputs.proxy_test:
+        on_proxy = measure("Evaluate on the proxy", trained, inputs.proxy_test)
+    if cluster.is_chief():
+        extra = [
+            report.generated_gallery(trainer.pool, len(trainer.rounds_after), results.classes)
+            for trainer in (stage.trainer for stage in stages)
+            if isinstance(trainer, MEADA)
+        ]
+        histories = {stage.name: stage.history for stage in stages}
+        folder.write_history(histories, stages[-1].validation_scores())
+        report.write_report(
+            results, folder.path, before=before, on_proxy=on_proxy, histories=histories, extra=extra
+        )
+        folder.forget_progress()
+        _log.info("Report: %s", folder.report)
+        _log.info("SavedModel: %s", folder.saved_model / str(max(versions(folder.saved_model))))
+    return results, before
+
+
+def _doubts(results: Results, before: Results, inputs: Inputs, stage: ReadyStage) -> Iterator[str]:
+    """What to know before trusting a comparison with the model that the user brought."""
+    now, then = results.robust_accuracy, before.robust_accuracy
+    if now is not None and then is not None and now < then:
+        yield (
+            "The model that you brought scored higher under attack than this one. Before serving "
+            "it, try more --epochs, a smaller --epsilon or a lower Stage.learning_rate."
+        )
+    if inputs.inherited:
+        return  # What it trained on is known, and has been left out.
+    if inputs.splits.test_is_drawn:
+        yield (
+            "The test images were drawn from --data. If the model that you brought was trained on "
+            "those too, both its scores and the new ones are too high. Give --test_data that it "
+            "has never seen."
+        )
+    if inputs.validation_is_drawn and stage.kept_epoch < stage.settings.epochs:
+        yield (
+            f"Validation images drawn from --data chose epoch {stage.kept_epoch} of "
+            f"{stage.settings.epochs}. If the model that you brought was trained on them, its "
+            "memory of them favours early epochs. Keep images that it has never seen in a val/ "
+            "folder of the data, or bind Stage.select = 'last'."
+        )
