@@ -10,7 +10,7 @@ import keras
 from tf_robust.models.convnets import alexnet, all_conv, densenet, lenet, small_cnn
 from tf_robust.models.gaussian import Bayesian, bayesian
 from tf_robust.models.heads import encoder_of, last_dense, projector, with_head, with_new_head
-from tf_robust.models.pixels import SCALINGS, with_pixels
+from tf_robust.models.pixels import SCALINGS, image_shape_of, with_pixels
 from tf_robust.models.pretrained import pretrained_resnet18
 from tf_robust.models.resnets import (
     preact_resnet18,
@@ -39,6 +39,7 @@ __all__ = [
     "bayesian",
     "densenet",
     "encoder_of",
+    "image_shape_of",
     "last_dense",
     "lenet",
     "preact_resnet18",

@@ -126,11 +126,11 @@ def test_a_stochastic_model_gets_the_randomised_suite():
     assert result.robust[truth > 1.3 * threat.epsilon].all()
 
 
-def test_a_model_for_other_pixels_is_flagged_until_it_is_named():
+def test_a_model_for_other_pixels_is_measured_or_named():
     (model, images, labels, threat), truth = problem(count=40)
     kernel, bias = model.get_weights()
     model.set_weights([kernel / 255, bias])
-    assert "no better than guessing" in str(evaluate(model, images, labels))
+    assert evaluate(model, images, labels).clean_accuracy == 1
     results = evaluate(model, images, labels, threat, suite="fast", pixels="0-255")
     np.testing.assert_equal(results.threats[0].robust, truth > threat.epsilon)
     assert "guessing" not in str(results)

@@ -1,11 +1,12 @@
-"""Reads the names of a model's classes from what `--classes` gives."""
+"""Reads the names of a model's classes, and matches the classes of data to them."""
 
 import collections
 import os
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from tf_robust.data.pool import Pool, natural_key
 from tf_robust.ground import files
 from tf_robust.ground.errors import InputError
 
@@ -27,9 +28,34 @@ def read(given: Names) -> tuple[str, ...]:
     return tuple(names)
 
 
-def repeated(names: Iterable[str]) -> list[str]:
-    """The names that stand for more than one output, as "crane" does in ImageNet."""
-    return [name for name, count in collections.Counter(names).items() if count > 1]
+def aligned(pool: Pool, count: int, names: Sequence[str] | None) -> Pool:
+    """`pool` with its labels numbered as the `count` outputs of a model, which may have `names`."""
+    own = pool.classes or ()
+    if names and own and all(name.isdecimal() and name not in names for name in own):
+        return pool.aligned(count, None).aligned(count, names)
+    counts = collections.Counter(names or ())
+    if repeated := [name for name in own if counts[name] > 1]:
+        raise InputError(
+            f"Several outputs of the model are called {repeated[0]!r}, so the images of that class "
+            "cannot be scored. Give --classes a different name for each output."
+        )
+    return pool.aligned(count, names)
+
+
+def usual_orders(pool: Pool, count: int) -> list[Sequence[str] | None]:
+    """The orders in which common tools number the classes of `pool`, the likeliest first.
+
+    None stands for the pool's own order, in which a name that is a number is that output.
+    """
+    names = pool.classes or ()
+    spelt = dict(zip(names, pool.spellings or names, strict=True))
+    # Keras sorts the folders' names as they are spelt on disk, and so puts 10 before 2.
+    orders = [sorted(names, key=spelt.__getitem__), names, sorted(names)]
+    orders += [sorted(names, key=str.upper), sorted(names, key=natural_key)]
+    orders = orders if len(names) == count else []
+    if names and all(name.isdecimal() for name in names):
+        return [None, *orders, sorted(map(str, range(count)))]
+    return [*orders[:1], None, *orders] if list(names) == sorted(names) else [None, *orders]
 
 
 def _lines(path: Path) -> list[str]:

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from tf_robust.ground.errors import spelled
+
 _PIXELS = {
     "0-1": "pixels from 0 to 1",
     "0-255": "pixels from 0 to 255",
@@ -20,11 +22,11 @@ _REASONS = {
     "saved": "as tf_robust saved it",
     "preprocessor": "as its own preprocessor expects",
     "teachable": "as Teachable Machine's models do",
-    "layers": "inferred from how its first layers scale them",
-    "outputs": "inferred from the size of its outputs",
-    "measured": "measured on labelled images",
-    "assumed": "which is assumed",
-    "file": "read from the labels.txt beside it",
+    "layers": "as inferred from how its first layers scale them",
+    "outputs": "as inferred from the size of its outputs",
+    "measured": "as measured on labelled images",
+    "assumed": "by assumption",
+    "file": "as the labels.txt beside it says",
 }
 _NAMES_SHOWN = 5
 
@@ -49,17 +51,7 @@ class Convention:
     warnings: list[str] = dataclasses.field(default_factory=list)
 
     def __str__(self) -> str:
-        pixels = f"The model takes {_PIXELS[self.pixels]}, {_REASONS[self.pixels_from]}"
-        if self.pixels_from in ("assumed", "layers", "outputs"):
-            pixels += " (--pixels overrules this)"
-        if self.classes is None:
-            return f"{pixels}. Its classes go by the numbers of its outputs."
-        classes = (
-            f"Its classes are, in order, {listed(self.classes)}, {_REASONS[self.classes_from]}"
-        )
-        if self.classes_from == "assumed":
-            classes += " (--classes overrules this)"
-        return f"{pixels}. {classes}."
+        return spelled(self._summary(" (--pixels overrules this)", " (--classes overrules this)"))
 
     def to_dict(self) -> dict[str, Any]:
         """The entry for results.json."""
@@ -68,8 +60,16 @@ class Convention:
             "pixels_from": self.pixels_from,
             "classes": None if self.classes is None else list(self.classes),
             "classes_from": self.classes_from,
-            "summary": str(self),
+            "summary": self._summary(),
         }
+
+    def _summary(self, pixels_hint: str = "", classes_hint: str = "") -> str:
+        pixels = f"The model takes {_PIXELS[self.pixels]}, {_REASONS[self.pixels_from]}"
+        pixels += pixels_hint if self.pixels_from in ("assumed", "layers", "outputs") else ""
+        if self.classes is None:
+            return f"{pixels}. Its classes go by the numbers of its outputs."
+        classes = f"Its outputs are {listed(self.classes)} in order, {_REASONS[self.classes_from]}"
+        return f"{pixels}. {classes}{classes_hint if self.classes_from == 'assumed' else ''}."
 
 
 def listed(names: Sequence[str]) -> str:

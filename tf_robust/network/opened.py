@@ -1,31 +1,50 @@
-"""The model under test: a Keras model, a `.keras` file, a run folder or a SavedModel."""
+"""The model under test, of any kind, with what is known of its conventions."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from tf_robust import models
 from tf_robust.data import Pool
 from tf_robust.ground.errors import InputError
-from tf_robust.network import class_names, logits, stored
+from tf_robust.network import class_names, keras2, locating, logits, measuring, probing, scaling
 from tf_robust.network.classifier import Classifier
 from tf_robust.network.convention import Convention
-from tf_robust.network.logits import LogitsFn
+from tf_robust.network.foreign import Foreign
 from tf_robust.network.runner import Network
-from tf_robust.network.scaling import on_unit_pixels, pixels_of
+from tf_robust.network.stored import Stored
+
+_UNLABELLED_IMAGES = 16
+
+keras_file = locating.model_path
 
 
 @dataclasses.dataclass(frozen=True)
 class OpenedModel:
-    """A model with what is known of its conventions. Make one with `OpenedModel.of`."""
+    """A model with its conventions. Make one with `OpenedModel.of`, and then call `settled`.
 
-    model: Any
+    The constructor is for a model that tf_robust has made itself, whose conventions are known.
+
+    Attributes:
+        model: The model as it came. A SavedModel or a Keras 2 model is dressed as a Keras 3 one.
+        name: What reports call it.
+        image_shape: The height, width and channels of its images, if it fixes them.
+        classes: The names of its outputs in order, if any are known.
+        pixels: What it expects, as a key of `models.SCALINGS`, or None until that is settled.
+        encoder: It returns features, and needs a head to classify.
+        file: The Keras file or the SavedModel's folder that was opened, if any.
+        pixels_from: Where `pixels` came from. See `Convention`, also for the next two.
+        measured: Labelled images have been tried already.
+    """
+
+    model: keras.Model
     name: str
     image_shape: tuple[int, ...] | None
     classes: Sequence[str] | None
@@ -34,149 +53,184 @@ class OpenedModel:
     file: Path | None = None
     pixels_from: str = "saved"
     classes_from: str = "saved"
-    _classifiers: dict[Any, Classifier] = dataclasses.field(default_factory=dict, repr=False)
+    warnings: Sequence[str] = ()
+    measured: bool = False
+    _made: dict[Any, Any] = dataclasses.field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def of(
         cls, model: Any, pixels: str | None = None, classes: class_names.Names | None = None
     ) -> "OpenedModel":
-        if pixels not in (None, *models.SCALINGS):
-            raise InputError(f"pixels must be one of {', '.join(models.SCALINGS)}, not {pixels!r}.")
-        opened = model if isinstance(model, OpenedModel) else cls._open(model)
-        if pixels:
-            opened = dataclasses.replace(opened, pixels=pixels, pixels_from="given")
-        if classes is not None:
-            names = class_names.read(classes)
-            opened = dataclasses.replace(opened, classes=names, classes_from="given")
-        return opened
+        """Opens a model, without running any code that its file holds.
 
-    @classmethod
-    def _open(cls, model: Any) -> "OpenedModel":
-        if isinstance(model, keras.Model):
-            return cls(model, model.name, stored.declared_shape(model), None, None)
-        if not isinstance(model, str | os.PathLike):
-            raise InputError(f"A model is a Keras model or a path, not {type(model).__name__}.")
-        path = Path(model).expanduser()
-        if not (path / "model.keras").exists() and (folder := _newest_saved_model(path)):
-            saved = _Saved(folder)
-            return cls(saved, str(model), saved.image_shape, saved.classes, None, file=folder)
-        if (path / "encoder.keras").exists() and not (path / "model.keras").exists():
-            path /= "encoder.keras"
-        found = stored.load(path := keras_file(path))
-        shape, classes = found.image_shape, found.classes
-        return cls(found.model, str(model), shape, classes, found.pixels, found.encoder, path)
+        Args:
+            model: A Keras 3 or Keras 2 model, a `.keras` or `.h5` file, a SavedModel, or a folder
+                that holds one of these, as a run folder does.
+            pixels: What it expects, which overrules anything that is inferred or measured.
+            classes: The names of its outputs in order: a list, one text with commas between them,
+                or a file with one name a line.
+        """
+        if pixels not in (None, *models.SCALINGS):
+            raise InputError(
+                f"--pixels must be one of {', '.join(models.SCALINGS)}, not {pixels!r}."
+            )
+        names = None if classes is None else class_names.read(classes)
+        opened = model if isinstance(model, OpenedModel) else cls._open(model)
+        decided = opened.measured or opened.pixels_from == "saved"
+        if pixels and not (decided and pixels == opened.pixels):
+            opened = dataclasses.replace(opened, pixels=pixels, pixels_from="given", measured=False)
+        if names and names != tuple(opened.classes or ()):
+            opened = dataclasses.replace(
+                opened, classes=names, classes_from="given", measured=False
+            )
+        elif names and opened.classes_from != "saved":
+            opened = dataclasses.replace(opened, classes_from="given")
+        return opened
 
     @property
     def convention(self) -> Convention:
         """The pixels and the classes, and where each came from."""
-        source = self.pixels_from if self.pixels else "assumed"
-        return Convention(self.pixels or "0-1", source, self.classes, self.classes_from)
+        source = self.classes_from if self.classes else "assumed"
+        pixels = self.pixels or "0-1"
+        return Convention(pixels, self.pixels_from, self.classes, source, list(self.warnings))
 
     def settled(self, pool: Pool | None, *, for_training: bool = False) -> "OpenedModel":
-        """This model with its conventions decided, by the images of `pool` if there are any."""
-        opened, shape = self, self.image_shape if pool is None else pool.image_shape
-        if shape and not self.pixels and isinstance(self.model, keras.Model):
-            pixels = pixels_of(self.model, shape)
-            source = "assumed" if pixels == "0-1" else "layers"
-            opened = dataclasses.replace(opened, pixels=pixels, pixels_from=source)
-        if pool is None or pool.labels is None or self.encoder or self.classes:
+        """This model with its conventions decided. Once labels have decided them, they stay.
+
+        Raises InputError if the model does no better than guessing on labelled images, or fits
+        them only with its classes in an unknown order.
+
+        Args:
+            pool: Images of the model's size. Without labels, or without images, the conventions
+                are inferred from the model's layers and outputs, or else assumed.
+            for_training: Accept a model that only guesses. With unlabelled images or none, the
+                model need not be a classifier at all, so that a backbone can get a new head.
+        """
+        shape = self.image_shape if pool is None else pool.image_shape
+        if self.measured or shape is None:
+            return self
+        opened, labelled = self._by_layers(shape), pool is not None and pool.labels is not None
+        if self.encoder or (for_training and not labelled):
             return opened
-        classes = opened.aligned(pool).classes
-        return dataclasses.replace(opened, classes=classes, classes_from="assumed")
+        opened = opened._with_names_counted(shape)
+        untrained = opened.pixels_from != "saved" and probing.is_untrained(self.model)
+        if opened.pixels_from in ("assumed", "layers") and not untrained:
+            opened = opened._by_outputs(shape, pool)
+        if pool is None or not labelled:
+            return opened
+        named_by_us = opened.classes_from == "saved" if opened.classes else not pool.classes
+        if opened.pixels_from == "saved" and named_by_us:
+            opened.aligned(pool)
+            return dataclasses.replace(opened, measured=True)
+        found = measuring.measured(
+            opened.convention,
+            opened.classifier(shape),
+            pool,
+            untrained=untrained,
+            for_training=for_training,
+        )
+        return dataclasses.replace(opened, **vars(found), measured=True)
 
     def aligned(self, pool: Pool) -> Pool:
         """`pool` with its labels numbered as the outputs of this settled model are."""
-        return pool.aligned(self.classifier(pool.image_shape).class_count, self.classes)
+        return class_names.aligned(pool, self.network(pool.image_shape).outputs, self.classes)
 
-    def classifier(self, image_shape: tuple[int, ...]) -> Classifier:
+    def network(self, image_shape: Sequence[int]) -> Network:
         """The model as a function from [0, 1] images to logits. It is only made once."""
-        key = (id(self.model), self.pixels, tuple(image_shape), tf.distribute.get_strategy())
-        if key not in self._classifiers:
-            self._classifiers[key] = self._classifier(tuple(image_shape))
-        return self._classifiers[key]
-
-    def as_keras(self, image_shape: tuple[int, ...]) -> keras.Model:
-        """A Keras 3 model from [0, 1] images to one tensor, for training."""
-        if not isinstance(self.model, keras.Model):
-            raise InputError(f"{self.name} is a SavedModel, which cannot be trained.")
-        return on_unit_pixels(self.model, self.pixels, image_shape)
-
-    def _classifier(self, image_shape: tuple[int, ...]) -> Classifier:
-        if isinstance(self.model, _Saved):
-            function = self.model.logits_fn(image_shape, self.pixels or "0-1")
-            return Classifier(function, lambda: function, image_shape, self.model.weights)
-        network = Network(self.as_keras(image_shape), image_shape)
-        return Classifier(network.plain, network.frozen, image_shape, self.model.weights)
-
-
-def keras_file(path: Path) -> Path:
-    """`path`, or the model of the run folder that it names."""
-    if path.is_dir() and not (path / "model.keras").exists():
-        raise InputError(
-            f"{path} holds no model.keras. If it is a run folder, repeat its `train` command to "
-            "finish it."
+        shape = tuple(image_shape)
+        pixels = self._by_layers(shape).pixels
+        network: Network = self._once(
+            ("network", pixels, shape),
+            lambda: Network(scaling.on_unit_pixels(self.model, pixels, shape), shape),
         )
-    if not path.exists():
-        raise InputError(f"The model {path} does not exist.")
-    return path / "model.keras" if path.is_dir() else path
+        return network
 
+    def classifier(self, image_shape: Sequence[int]) -> Classifier:
+        """The model as attacks and the verifier see it. It is only traced once."""
+        network = self.network(image_shape)
 
-def _newest_saved_model(path: Path) -> Path | None:
-    if (path / "saved_model.pb").exists():
-        return path
-    versions = [p.parent for p in path.glob("*/saved_model.pb") if p.parent.name.isdecimal()]
-    return max(versions, key=lambda version: int(version.name), default=None)
+        def make() -> Classifier:
+            made = Classifier(network.plain, network.frozen, tuple(image_shape), self.model.weights)
+            if not made.stochastic:
+                network.check_answers(made.logits)
+            return made
 
+        classifier: Classifier = self._once((network, tf.distribute.get_strategy()), make)
+        return classifier
 
-class _Saved:
-    """The float signature of a SavedModel."""
+    def as_keras(self, image_shape: Sequence[int]) -> keras.Model:
+        """A Keras 3 model from [0, 1] images to one tensor, which can be trained and saved.
 
-    def __init__(self, folder: Path) -> None:
+        It shares its weights with a Keras 3 model, and has a copy of those of a Keras 2 model.
+        """
+        shape = tuple(image_shape)
+        own = self.model.as_trainable() if isinstance(self.model, Foreign) else self.model
+        model = scaling.on_unit_pixels(own, self._by_layers(shape).pixels, shape)
+        outputs = probing.outputs_of(model, logits.probe_images(shape))
+        if tf.is_tensor(outputs):
+            return model
+        images = keras.Input(shape, name="images")
+        scores = keras.tree.flatten(model(images))[logits.scores_index(outputs)]
+        return keras.Model(images, scores, name=model.name)
+
+    @classmethod
+    def _open(cls, model: Any) -> "OpenedModel":
+        if keras2.is_model(model):
+            model = keras2.Keras2(model)
+        if isinstance(model, keras.Model):
+            return cls._of_stored(Stored(model, models.image_shape_of(model)), model.name, None)
+        if not isinstance(model, str | os.PathLike):
+            raise InputError(f"A model is a Keras model or a path, not {type(model).__name__}.")
+        path = locating.model_path(Path(model).expanduser())
+        opened = cls._of_stored(locating.load(path), str(model), path)
+        labels = None if opened.pixels else locating.labels_beside(path)
+        if labels is None:
+            return opened
         try:
-            self._loaded = tf.saved_model.load(str(folder))
-        except (OSError, ValueError, tf.errors.OpError) as error:
-            raise InputError(f"The SavedModel {folder} cannot be loaded: {error}") from error
-        signatures = self._loaded.signatures
-        for name in sorted(signatures, key=lambda n: (n != "serve_float", n != "serving_default")):
-            inputs = tf.nest.flatten(signatures[name].structured_input_signature)
-            if len(inputs) == 1 and inputs[0].dtype == tf.float32 and inputs[0].shape.rank == 4:
-                self._signature, shape = signatures[name], inputs[0].shape
-                break
-        else:
-            raise InputError(
-                f"{folder} has no signature that takes float32 images. Without one there are no "
-                "gradients, and any model would look robust. Evaluate the Keras model instead."
+            return dataclasses.replace(
+                opened, classes=class_names.read(labels), classes_from="file"
             )
-        if shape[0] is not None:
-            raise InputError(f"{folder} only takes batches of {shape[0]}. Export it for any size.")
-        self.image_shape = tuple(shape[1:]) if shape[1:].is_fully_defined() else None
-        self.weights = [v for v in self._signature.variables if v.dtype.is_floating]
-        names = getattr(self._loaded, "given_class_names", None)
-        self.classes = [name.decode() for name in names.numpy()] if names is not None else None
+        except InputError:
+            return dataclasses.replace(opened, warnings=[f"{labels} is no list of class names."])
 
-    def logits_fn(self, image_shape: tuple[int, ...], pixels: str) -> LogitsFn:
-        scale = models.with_pixels(keras.layers.Identity(), pixels, image_shape)
-        call = tf.function(self._scores, [tf.TensorSpec((None, *image_shape))])
-        outputs = call(scale(logits.probe_images(image_shape))).numpy()
-        probabilities = logits.are_probabilities(outputs)
-        if outputs.min() >= 0 and outputs.max() <= 1 and not self._writes_variables(call):
-            # The head is hidden inside a function call. Inlining that brings it to light.
-            flat = convert_variables_to_constants_v2(
-                call.get_concrete_function(), lower_control_flow=False, aggressive_inlining=True
-            )
-            if (behind := logits.behind_head(flat.outputs[0])) is not None:
-                call, probabilities = flat.prune(flat.inputs[0], behind), False
-        return lambda images: logits.as_logits(call(scale(images)), probabilities=probabilities)
+    @classmethod
+    def _of_stored(cls, found: Stored, name: str, file: Path | None) -> "OpenedModel":
+        facts = found.image_shape, found.classes, found.pixels, found.encoder
+        return cls(found.model, name, *facts, file, "saved" if found.pixels else "assumed")
 
-    def _scores(self, images: tf.Tensor) -> tf.Tensor:
-        (name,) = self._signature.structured_input_signature[1]
-        outputs = self._signature(**{name: images})
-        scores = {k: v for k, v in outputs.items() if v.dtype.is_floating and v.shape.rank == 2}
-        if "logits" not in scores and len(scores) != 1:
-            raise InputError(f"The SavedModel's outputs {list(outputs)} need one called `logits`.")
-        return scores.get("logits", next(iter(scores.values())))
+    def _once(self, key: tuple[Any, ...], make: Callable[[], Any]) -> Any:
+        key = (self.model, *key)
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
 
-    @staticmethod
-    def _writes_variables(call: Any) -> bool:
-        library = call.get_concrete_function().graph.as_graph_def().library
-        return any(n.op.startswith("Assign") for f in library.function for n in f.node_def)
+    def _by_layers(self, shape: tuple[int, ...]) -> "OpenedModel":
+        if self.pixels:
+            return self
+        pixels, source = self._once(("layers", shape), lambda: scaling.by_layers(self.model, shape))
+        return dataclasses.replace(self, pixels=pixels, pixels_from=source)
+
+    def _by_outputs(self, shape: tuple[int, ...], pool: Pool | None) -> "OpenedModel":
+        images, applied = logits.probe_images(shape).numpy(), self.convention.pixels
+        if pool is not None:
+            images = np.concatenate([images, pool.floats(pool.sample_rows(_UNLABELLED_IMAGES))])
+
+        @functools.cache
+        def logits_under(pixels: str) -> np.ndarray:
+            return self.classifier(shape).logits(scaling.rescaled(images, pixels, applied))
+
+        pixels = scaling.by_outputs(applied, logits_under, photos=pool is not None)
+        if pixels == applied:
+            return self
+        return dataclasses.replace(self, pixels=pixels, pixels_from="outputs")
+
+    def _with_names_counted(self, shape: tuple[int, ...]) -> "OpenedModel":
+        """Checks that there is a name for each output. A stray labels.txt is passed over."""
+        count = self.network(shape).outputs
+        if self.classes is None or len(self.classes) == count:
+            return self
+        mismatch = f"The model has {count} classes, but %s has {len(self.classes)} names"
+        if self.classes_from != "file":
+            raise InputError(f"{mismatch % '--classes'}. Give one name for each output.")
+        warning = f"{mismatch % 'the labels.txt beside it'}, so they were not used."
+        return dataclasses.replace(self, classes=None, warnings=[*self.warnings, warning])

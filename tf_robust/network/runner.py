@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from tf_robust import runtime
+from tf_robust import models, runtime
 from tf_robust.ground.errors import InputError
 from tf_robust.ground.rng import Rng
-from tf_robust.network import kernels, logits, passes
+from tf_robust.network import kernels, logits, passes, probing
 
 
 class Runner:
@@ -116,8 +117,11 @@ class Runner:
 class Network(Runner):
     """A Keras model as a function from [0, 1] images to float32 logits.
 
+    A classifier whose answer for an image depends on the rest of the batch is refused.
+
     Args:
-        model: Sequential, functional or subclassed. It is built if need be.
+        model: Sequential, functional or subclassed. It is built if need be. Its input may be flat,
+            lack a channel axis or have channels first, and it may have several outputs.
         image_shape: Height, width and channels of the images it will get.
         head: Whether the outputs are class scores. Without one they are returned as they are.
     """
@@ -131,29 +135,49 @@ class Network(Runner):
         head: bool = True,
         synchronized: bool = False,
     ) -> None:
-        try:
-            outputs = model(logits.probe_images(tuple(image_shape)), training=False)
-        except (ValueError, tf.errors.InvalidArgumentError) as error:
-            raise InputError(
-                f"The model does not take images of shape {tuple(image_shape)}: {error}"
-            ) from error
-        if not tf.is_tensor(outputs) or outputs.shape.rank != 2:
-            shapes = keras.tree.map_structure(lambda tensor: tuple(tensor.shape[1:]), outputs)
-            raise InputError(
-                f"The model must return one vector an image, not {shapes}. To train a backbone, "
-                "add --new_head."
-            )
+        self._probes = logits.probe_images(tuple(image_shape))
+        with probing.explained(model, image_shape):
+            model = models.with_pixels(model, "0-1", image_shape)
+        outputs = probing.outputs_of(model, self._probes)
         super().__init__(model, dtype, synchronized=synchronized)
-        self._head, self._classes = head, int(outputs.shape[-1])
+        self._index = logits.scores_index(outputs)
+        self._scores = keras.tree.flatten(outputs)[self._index].numpy().astype(np.float32)
+        self._head, self._classes = head, self._scores.shape[-1]
         self._width = self._classes if head else 0
-        self._probabilities = logits.are_probabilities(outputs.numpy())
+        self._probabilities = logits.are_probabilities(self._scores)
+        if head and self._classes == 1 and logits.in_unit_range(self._scores):
+            traced = tf.function(
+                lambda x: self._own_scores(model(x, training=False)), autograph=False
+            )
+            output = traced.get_concrete_function(self._probes).outputs[0]
+            self._probabilities = logits.is_squashed(output)
+        if head:
+            probing.refuse_batch_dependence(
+                lambda images: self._finish(probing.outputs_of(model, images)),
+                self._probes,
+                self._finish(outputs),
+            )
 
     @property
     def outputs(self) -> int:
         """The number of classes, or of features for a model without a head."""
         return max(self._classes, 2) if self._head else self._classes
 
-    def _finish(self, outputs: tf.Tensor) -> tf.Tensor:
+    def check_answers(self, logits_fn: Callable[[tf.Tensor], np.ndarray]) -> None:
+        """Refuses a traced form of this network that answers otherwise than the model itself."""
+        own = self._scores
+        if self._classes == 1:
+            own = np.hstack([1 - own if self._probabilities else -own, own])
+        if not logits.same_answers(logits_fn(self._probes), own):
+            raise InputError(
+                "The model gives other answers in a TensorFlow graph than when it is called "
+                "directly. Does a layer keep state in Python, outside its variables?"
+            )
+
+    def _own_scores(self, outputs: Any) -> tf.Tensor:
+        return keras.tree.flatten(outputs)[self._index]
+
+    def _finish(self, outputs: Any) -> tf.Tensor:
         if not self._head:
-            return super()._finish(outputs)
-        return logits.as_logits(outputs, probabilities=self._probabilities)
+            return super()._finish(self._own_scores(outputs))
+        return logits.as_logits(self._own_scores(outputs), probabilities=self._probabilities)

@@ -1,14 +1,16 @@
 """Reads and writes `.keras` files, with class names in a member that Keras passes over."""
 
+import contextlib
 import dataclasses
 import importlib
 import json
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import keras
 
+from tf_robust import models
 from tf_robust.ground import files
 from tf_robust.ground.errors import InputError
 
@@ -47,32 +49,33 @@ def save(stored: Stored, path: Path) -> None:
 
 
 def load(path: Path) -> Stored:
-    """Loads in Keras's safe mode, which runs no code that the file holds."""
+    """Loads a file of Keras 3 in its safe mode, which runs no code that the file holds."""
     for own_layers in ("tf_robust.models", "tf_robust.augment"):  # They register with Keras.
         importlib.import_module(own_layers)
-    if path.suffix.lower() in (".h5", ".hdf5"):
-        raise InputError(f"{path} is in Keras's old format. Load it, and save it as .keras.")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            notes = json.loads(archive.read(_MEMBER)) if _MEMBER in archive.namelist() else None
+    notes = None
+    with explained(path):
+        if path.suffix.lower() not in (".h5", ".hdf5"):
+            with zipfile.ZipFile(path) as archive:
+                if _MEMBER in archive.namelist():
+                    notes = json.loads(archive.read(_MEMBER))
         model = keras.saving.load_model(path, compile=False, safe_mode=True)
-    except (OSError, ValueError, TypeError, KeyError, zipfile.BadZipFile) as error:
-        cause = str(error).strip().rpartition("Exception encountered: ")[2].split(". ")[0][:300]
-        raise InputError(
-            f"{path} cannot be loaded: {cause}. It must be a Keras 3 file without Lambda layers. "
-            "For custom layers, name the module that registers them: --gin_param='import mine'."
-        ) from error
     if notes is None:
-        return Stored(model, declared_shape(model))
+        return Stored(model, models.image_shape_of(model))
     files.check_version(notes["format_version"], path)
     return Stored(model, tuple(notes["image_shape"]), notes["classes"], notes["encoder"], "0-1")
 
 
-def declared_shape(model: keras.Model) -> tuple[int, ...] | None:
-    """The height, width and channels that `model` was built for, if all three are fixed."""
-    shape = getattr(model, "input_shape", None) or (model.get_build_config() or {}).get(
-        "input_shape"
-    )
-    if shape is None or len(shape) != 4 or not all(isinstance(size, int) for size in shape[1:]):
-        return None
-    return tuple(shape[1:])
+@contextlib.contextmanager
+def explained(path: Path) -> Iterator[None]:
+    """Turns whatever goes wrong in loading the Keras file `path` into one message."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # Keras lets through whatever a layer's constructor raises.
+        cause = str(error).strip().rpartition("Exception encountered: ")[2].split(". ")[0][:300]
+        raise InputError(
+            f"{path} cannot be loaded: {cause}. It must be a whole Keras model without Lambda "
+            "layers. For custom layers, name the module that registers them: "
+            "--gin_param='import mine'."
+        ) from error

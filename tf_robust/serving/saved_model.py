@@ -1,10 +1,11 @@
 """Exports a classifier with its preprocessing and class names, and checks the result."""
 
+import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -15,18 +16,20 @@ from tf_robust.ground import files
 from tf_robust.ground.batch import to_floats
 from tf_robust.ground.errors import InputError
 from tf_robust.ground.rng import Rng
-from tf_robust.network import Network, OpenedModel, logits, on_unit_pixels
+from tf_robust.network import Network, OpenedModel, class_names, logits
 from tf_robust.serving.decode import decode
 from tf_robust.threats import Linf
 
 _CHECKED_IMAGES = 8
+
+_log = logging.getLogger(__name__)
 
 
 def export(
     model: Any,
     folder: files.PathLike,
     *,
-    classes: Sequence[str] | None = None,
+    classes: class_names.Names | None = None,
     pixels: str | None = None,
     images: Any = None,
 ) -> Path:
@@ -36,29 +39,27 @@ def export(
     and on adversarial images.
 
     Args:
-        model: A Keras model, a `.keras` file or a run folder.
-        classes: Names for its outputs. By default those that it carries, or else their indices.
+        model: A Keras 3 or Keras 2 model, a `.keras` or `.h5` file, a SavedModel or a run folder.
+        classes: The names of its outputs in order, as for `evaluate`. By default they are those
+            that the model or `images` carry, or else the outputs' numbers.
         pixels: What the model expects, as for `evaluate`. The signatures take plain images anyway.
-        images: Examples to check on, in place of noise. They also settle an open input size.
+        images: Examples, in any form that `evaluate` takes. With labels they measure the pixels
+            and the order of the classes. They also settle an input size that the model leaves open.
     """
-    opened = OpenedModel.of(model, pixels)
-    if not isinstance(opened.model, keras.Model):
-        raise InputError(
-            f"{opened.name} is a SavedModel already. Give a .keras file or a run folder."
-        )
-    if images is not None:
-        sample = data.conform(
-            data.as_pool(images).first(_CHECKED_IMAGES), opened.image_shape
-        ).floats()
+    opened = OpenedModel.of(model, pixels, classes)
+    pool = None if images is None else _open(images, opened.image_shape)
+    if pool is not None:
+        sample = pool.first(_CHECKED_IMAGES).floats()
     elif opened.image_shape is not None:
         sample = logits.probe_images(opened.image_shape).numpy()
     else:
-        raise InputError("The model does not fix its image size. Pass some images to settle it.")
-    shape = sample.shape[1:]
-    network = Network(on_unit_pixels(opened.model, opened.pixels, shape), shape)
-    classes = opened.classes if classes is None else classes
-    if classes is not None and len(classes) != network.outputs:
-        raise InputError(f"The model has {network.outputs} classes, but got {len(classes)} names.")
+        raise InputError("The model does not fix its image size. Give some images to settle it.")
+    shape, opened = sample.shape[1:], opened.settled(pool)
+    network, classes = opened.network(shape), opened.classes
+    if opened.pixels_from != "saved" or opened.classes_from != "saved":
+        _log.info("%s", opened.convention)
+    for warning in opened.warnings:
+        _log.warning("%s", warning)
 
     path = Path(folder) / str(max(versions(Path(folder)), default=0) + 1)
     with files.atomic(path) as draft:
@@ -69,6 +70,13 @@ def export(
 
 def versions(folder: Path) -> list[int]:
     return [int(entry.name) for entry in folder.glob("*") if entry.name.isdecimal()]
+
+
+def _open(images: Any, shape: tuple[int, ...] | None) -> data.Pool:
+    if isinstance(images, str | os.PathLike):
+        images = data.load(images, shape)
+    pool = images.train if isinstance(images, data.Splits) else data.as_pool(images)
+    return data.conform(pool, shape)
 
 
 def _save(
