@@ -67,7 +67,7 @@ def with_pixels(model: keras.Model, pixels: str, image_shape: Any = None) -> ker
         return model
     images = keras.Input(tuple(shape or model.input_shape[1:]), name="images")
     if pixels not in scalings_for(images.shape[-1]):
-        raise ValueError(f"--pixels={pixels} is for images with 3 channels.")
+        raise ValueError(f"the pixels {pixels!r} need 3 channels.")
     scaled = SCALINGS[pixels](images)
     if pixels == "0-255" and (converter := converter_of(model)) is not None:
         scaled = _as_rescaling(converter, images.shape[1:])(scaled)

@@ -12,12 +12,12 @@ from tf_robust.ground.errors import InputError
 
 _FUNCTIONS = {
     "__operators__.add": lambda x, y: x + y,
-    "__operators__.getitem": lambda tensor, slice_spec: tensor[slice_spec],
+    "__operators__.getitem": lambda tensor, slice_spec: _sliced(tensor, slice_spec),
     "math.add": lambda x, y: x + y,
     "math.subtract": lambda x, y: x - y,
     "math.multiply": lambda x, y: x * y,
     "math.truediv": lambda x, y: x / y,
-    "nn.bias_add": lambda value, bias, data_format=None: ops.add(value, bias),
+    "nn.bias_add": lambda value, bias, data_format=None: value + np.asarray(bias, np.float32),
     "nn.relu": ops.relu,
     "cast": lambda x, dtype: ops.cast(x, tf.as_dtype(dtype).name),
 }
@@ -98,7 +98,20 @@ def _layer(old: Any) -> Any:
     }
     if isinstance(config.get("axis"), list) and len(config["axis"]) == 1:
         (config["axis"],) = config["axis"]
-    return new.from_config({**config, "name": old.name.replace("/", "_")})
+    # Keras 3 names the operations between layers as Keras 2 named its merging layers.
+    name = old.name.replace("/", "_") + (
+        "_layer" if kind in ("Add", "Multiply", "Subtract") else ""
+    )
+    return new.from_config({**config, "name": name})
+
+
+def _sliced(tensor: Any, spec: Any) -> Any:
+    """`tensor[spec]`, where Keras 2 has written each slice as a dict."""
+    parts = spec if isinstance(spec, list | tuple) else [spec]
+    key = tuple(
+        slice(p["start"], p["stop"], p["step"]) if isinstance(p, dict) else p for p in parts
+    )
+    return tensor[key]
 
 
 def _plain(value: Any) -> Any:

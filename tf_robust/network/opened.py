@@ -23,8 +23,6 @@ from tf_robust.network.stored import Stored
 
 _UNLABELLED_IMAGES = 16
 
-keras_file = locating.model_path
-
 
 @dataclasses.dataclass(frozen=True)
 class OpenedModel:

@@ -1,13 +1,16 @@
 """Opens the signature of a SavedModel that takes float images."""
 
+import contextlib
 import functools
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+from tensorflow.python.eager.wrap_function import function_from_graph_def
+from tensorflow.python.framework import convert_to_constants
 
 from tf_robust import models
 from tf_robust.ground.errors import InputError
@@ -16,6 +19,9 @@ from tf_robust.network.stored import Stored
 
 _OWN_SIGNATURE = "serve_float"
 """What tf_robust calls the signature for images in [0, 1]."""
+_WRITES = re.compile("Assign|Rng|Stateful(?!PartitionedCall)")
+_GRAPH_ERRORS = (ValueError, KeyError, tf.errors.OpError)
+"""How rewriting a graph fails, as it does on a lookup table or on over 2 GB of weights."""
 
 
 def load(folder: Path) -> Stored:
@@ -88,36 +94,50 @@ class _Sized:
         self._probabilities = logits.are_probabilities(scores)
         if not logits.in_unit_range(scores):
             return
-        if self.flat is None:
+        flat = self._flattened()
+        if flat is None:
             self._probabilities |= self._width == 1
-        elif (behind := logits.behind_head(self.flat.outputs[0])) is not None:
-            self._call, self._probabilities = self.flat.prune(self.flat.inputs[0], behind), False
+        elif (behind := logits.behind_head(flat.outputs[0])) is not None:
+            self._call, self._probabilities = flat.prune(flat.inputs[0], behind), False
         elif self._width == 1:
-            self._probabilities = logits.is_squashed(self.flat.outputs[0])
-
-    @functools.cached_property
-    def flat(self) -> Any:
-        """The function with all calls inlined, which brings its first and last steps to light.
-
-        That turns variables into constants, so it is None for a function that changes any.
-        """
-        library = self._scores.graph.as_graph_def().library
-        operations = {node.op for function in library.function for node in function.node_def}
-        if any(
-            name.startswith(("Assign", "Rng", "Stateful")) and "Call" not in name
-            for name in operations
-        ):
-            return None
-        try:
-            return convert_variables_to_constants_v2(
-                self._scores, lower_control_flow=False, aggressive_inlining=True
-            )
-        except (ValueError, tf.errors.OpError):  # As for a lookup table, or over 2 GB of weights.
-            return None
+            self._probabilities = logits.is_squashed(flat.outputs[0])
 
     def logits(self, inputs: tf.Tensor) -> tf.Tensor:
         scores = tf.reshape(self._call(inputs), [-1, self._width])
         return logits.as_logits(scores, probabilities=self._probabilities)
+
+    def first_features(self, inputs: tf.Tensor) -> tf.Tensor | None:
+        """What the first weights are applied to, for these `inputs`. None if that is hidden."""
+        with contextlib.suppress(*_GRAPH_ERRORS):
+            inlined = self._inlined()
+            found = foreign.first_product_input(inlined.inputs[0])
+            if found is inlined.inputs[0]:
+                return inputs
+            if found is not None:
+                return inlined.prune(inlined.inputs, found)(inputs, *self._scores.captured_inputs)
+        return None
+
+    def _inlined(self) -> Any:
+        """The function with its calls inlined, and its variables as further arguments."""
+        graph = convert_to_constants._run_inline_graph_optimization(self._scores, False, True)
+        names = ([t.name for t in side] for side in (self._scores.inputs, self._scores.outputs))
+        return function_from_graph_def(graph, *names)
+
+    def _flattened(self) -> Any:
+        """The function with its calls inlined, which brings its last steps to light.
+
+        That turns variables into constants, so it is None for a function that changes any.
+        """
+        library = self._scores.graph.as_graph_def().library
+        if any(
+            _WRITES.match(node.op) for function in library.function for node in function.node_def
+        ):
+            return None
+        with contextlib.suppress(*_GRAPH_ERRORS):
+            return convert_to_constants.convert_variables_to_constants_v2(
+                self._scores, lower_control_flow=False, aggressive_inlining=True
+            )
+        return None
 
 
 class Signature(foreign.Foreign):
@@ -128,8 +148,4 @@ class Signature(foreign.Foreign):
         self._sized = function.sized
 
     def first_features(self, inputs: tf.Tensor) -> tf.Tensor | None:
-        flat = self._sized(inputs).flat
-        found = None if flat is None else foreign.first_product_input(flat.inputs[0])
-        if found is None or found is flat.inputs[0]:
-            return None if found is None else inputs
-        return flat.prune(flat.inputs[0], found)(inputs)
+        return self._sized(inputs).first_features(inputs)

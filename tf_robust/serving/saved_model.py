@@ -64,7 +64,13 @@ def export(
     path = Path(folder) / str(max(versions(Path(folder)), default=0) + 1)
     with files.atomic(path) as draft:
         _save(network, shape, classes, draft)
-        _check(network, draft, tf.constant(sample))
+        try:
+            _check(network, draft, tf.constant(sample))
+        except tf.errors.FailedPreconditionError as error:
+            raise InputError(
+                f"{opened.name} keeps state that an export cannot hold, as the variables of "
+                "TensorFlow 1 do. Serve it as it is, or export the Keras model that it came from."
+            ) from error
     return path
 
 
