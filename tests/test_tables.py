@@ -54,6 +54,8 @@ WRITTEN = {
     "windows.csv": TABLE.assign(file="C:\\old\\images\\" + TABLE.file).to_csv().encode(),
     "extras.csv": TABLE.assign(id=range(29, -1, -1), width=8, code=LABELS).to_csv().encode(),
     "one_hot.csv": pd.get_dummies(TABLE, "", "", columns=["label"], dtype=float).to_csv().encode(),
+    "by_file.csv": TABLE.set_index("file").rename_axis(None).to_csv().encode(),
+    "remarks.csv": TABLE.assign(remark="two\nlines", width=8, height=8).to_csv().encode(),
     "metadata.jsonl": TABLE.to_json(orient="records", lines=True).encode(),
     "names.parquet": TABLE.to_parquet(),
 }
@@ -165,6 +167,15 @@ def test_a_table_that_cannot_be_right_is_refused(table, message):
     table.to_csv("labels.csv", index=False)
     with pytest.raises(InputError, match=message):
         load("labels.csv")
+
+
+def test_a_number_is_the_same_however_it_is_written():
+    write_images(".")
+    written = [("{}", "{:.1f}", "{:.2E}")[row % 3].format(n) for row, n in enumerate(LABELS)]
+    TABLE.assign(label=written, patient=written).to_csv("labels.csv", index=False)
+    pool = load(".").train
+    assert_holds(pool, names=LABELS)
+    assert set(pool.groups) == {"0", "1", "2"}
 
 
 def test_rows_without_a_label_are_left_out():

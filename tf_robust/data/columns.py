@@ -23,7 +23,7 @@ _NAMES = {
     "split": ["split"],
     "group": ["group groupid", "patient patientid subjectid", "lesionid camera cameraid"],
 }
-_ZERO, _ONE = ("0", "0.0", "", "false"), ("1", "1.0", "true")
+_ZERO, _ONE = ("0", "", "false"), ("1", "true")
 _TOO_MANY_TO_DIFFER = 20
 
 
@@ -39,8 +39,7 @@ class Columns:
         if unknown := set(chosen) - set(_NAMES):
             raise InputError(f"--columns takes the roles {list(_NAMES)}, not {sorted(unknown)}.")
         self._cells, self._chosen, self._name = cells, chosen, name
-        # A column without a name is an index, as pandas and R write one.
-        self._free = [column for column in cells if column not in ("", *chosen.values())]
+        self._free = [column for column in cells if column not in chosen.values()]
 
     def file(self, fitting: list[str]) -> str | None:
         """The column of file names, out of those whose cells are `fitting` for it."""
@@ -70,13 +69,20 @@ class Columns:
         """One column of labels, several one-hot columns, or none. Ask for this role last."""
         if (chosen := self._chosen.get("label")) is not None:
             names = [chosen] if chosen in self._cells else chosen.split("+")
-            return [self._present(name) for name in names if name]
-        if len(self._free) > 1 and self._are_one_hot(self._free):
-            return self._free
+            names = [self._present(name) for name in names if name]
+            for name in names if len(names) > 1 else ():
+                if others := self._besides_0_and_1(name):
+                    raise InputError(
+                        f"The one-hot column {name!r} of {self._name} has {min(others)!r}, where "
+                        "only 0 and 1 may be."
+                    )
+            return names
+        flags = [column for column in self._free if not self._besides_0_and_1(column)]
+        if len(flags) == len(self._free) > 1 and ones(self._cells[flags]).sum(axis=1).max() == 1:
+            return flags
         possible = [column for column in self._free if self._could_be_labels(column)]
         if found := self._suggested("label", self._free):
             return [str(self._only("label", found))]
-        flags = [column for column in self._free if self._are_one_hot([column], exactly=False)]
         if len(flags) > 1 and set(possible) <= set(flags):
             return flags
         if len(possible) > 1:
@@ -108,11 +114,8 @@ class Columns:
             )
         return column
 
-    def _are_one_hot(self, columns: list[str], exactly: bool = True) -> bool:
-        values = {value.lower() for column in columns for value in self._cells[column].unique()}
-        if not values <= {*_ZERO, *_ONE}:
-            return False
-        return not exactly or bool(ones(self._cells[columns]).sum(axis=1).max() == 1)
+    def _besides_0_and_1(self, column: str) -> set[str]:
+        return {cell for cell in self._cells[column].unique() if cell.lower() not in _ZERO + _ONE}
 
     def _could_be_labels(self, column: str) -> bool:
         """Labels repeat, where captions and serial numbers do not."""
@@ -121,9 +124,10 @@ class Columns:
 
     def _ambiguous(self, role: str, columns: Iterable[str]) -> InputError:
         first, *others = columns
+        joined = ", or join the names of one-hot columns with +" if role == "label" else ""
         return InputError(
             f"It is unclear which column of {self._name} holds the {role}: {[first, *others]}. "
-            f"Name it, as in --columns={role}={first}."
+            f"Name it, as in --columns={role}={first}{joined}."
         )
 
 

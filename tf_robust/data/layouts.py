@@ -151,10 +151,19 @@ def _reconciled(
     by_folder: dict[str, Listing], table: "LabelTable", chosen: Mapping[str, str]
 ) -> dict[str, Listing]:
     """The class folders with the groups of `table`, unless the table has other classes."""
-    from tf_robust.data import tables
+    from tf_robust.data import columns, tables
 
     path = table.table.path
-    rows = tables.list_tables([table], {"label": "", **chosen} if _lacks_labels(table) else chosen)
+    labelled = any(columns.suggests_role(column, "label") for column in table.cells)
+    try:
+        rows = tables.list_tables([table], chosen if labelled else {"label": "", **chosen})
+    except InputError as error:
+        # Without its groups, the splits could leak. Nothing else is needed of the table.
+        if chosen.get("group") or any(columns.suggests_role(c, "group") for c in table.cells):
+            raise
+        _log.warning("Using the class folders, and passing over a table. %s", error)
+        return by_folder
+    _log.info("The labels are the names of the folders. To use the table's, give --data=%s.", path)
     folders = {
         file: name
         for part in by_folder.values()
@@ -196,12 +205,6 @@ def _reconciled(
         )
         for split, part in by_folder.items()
     }
-
-
-def _lacks_labels(table: "LabelTable") -> bool:
-    from tf_robust.data.columns import suggests_role
-
-    return not any(suggests_role(column, "label") for column in table.cells)
 
 
 def _are_classes(names: set[str]) -> bool:

@@ -22,7 +22,7 @@ SPLIT_NAMES = {
 TABLES = (".csv", ".tsv", ".jsonl", ".parquet")
 TINY_IMAGENET = "val_annotations.txt"
 
-_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r", "$recycle.bin"}
+_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r", "$recycle.bin", "lost+found"}
 _NOTES = {".txt", ".md", ".json", ".xml", ".xmp", ".yaml", ".yml", ".aae", ".xlsx", *TABLES}
 _VIDEOS = {".mov", ".mp4", ".avi"}
 _NOTE_NAMES = {"readme", "license", "licence"}

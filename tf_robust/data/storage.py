@@ -1,6 +1,7 @@
 """Arrays of images that are read by row, so that a source may be far larger than memory."""
 
 import contextlib
+import csv
 import hashlib
 import math
 import os
@@ -125,7 +126,7 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (*_PARSER_ERRORS, tokenize.TokenError) as error:
+    except (*_PARSER_ERRORS, tokenize.TokenError, csv.Error) as error:
         raise InputError(f"{path} is truncated or not in the expected format: {error}") from error
     except MemoryError as error:
         raise InputError(f"{path} is damaged, or too large for memory: {error}") from error

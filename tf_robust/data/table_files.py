@@ -64,7 +64,7 @@ def read_table(path: Path) -> Table:
         text = str(match).strip("\ufeff\x1a\r\n")
         if suffix in (".json", ".jsonl"):
             options = {"lines": suffix == ".jsonl", "dtype": False, "convert_dates": False}
-            return Table(path, _as_text(pd.read_json(io.StringIO(text), **options)))
+            return Table(path, _as_text(pd.read_json(io.StringIO(text, None), **options)))
         return Table(path, _as_text(_read_delimited(text, suffix)), has_header=False)
 
 
@@ -76,10 +76,11 @@ def _read_delimited(text: str, suffix: str) -> pd.DataFrame:
         delimiter = csv.Sniffer().sniff(sample, ",;\t|" + " " * (suffix == ".txt")).delimiter
     except csv.Error:
         delimiter = "\t" if suffix == ".tsv" else ","
+    rows = csv.reader(io.StringIO(text, None), delimiter=delimiter, skipinitialspace=True)
     return pd.read_csv(
-        io.StringIO(text),
+        io.StringIO(text, None),
         sep=delimiter,
-        names=range(max((line.count(delimiter) for line in lines), default=0) + 1),
+        names=range(max(map(len, rows), default=1)),  # pandas would go by the title's width.
         dtype=str,
         na_filter=False,
         skipinitialspace=True,

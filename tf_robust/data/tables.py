@@ -1,9 +1,11 @@
 """Reads tables of labels, such as Kaggle, Roboflow, Hugging Face and labelling tools give."""
 
 import dataclasses
+import decimal
 import functools
 import logging
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -44,7 +46,7 @@ def open_table(path: Path, chosen: Mapping[str, str]) -> LabelTable | None:
     cells = table.cells[(table.cells != "").any(axis=1)]
     if not table.has_header:
         cells = _with_header(cells, finder)
-    cells = cells.loc[:, (cells != "").any() | (cells.columns != "")]
+    cells = _without_index(cells)
     fitting = [] if table.packed else _naming_files(cells, finder)
     if not (fitting or table.packed):
         return None
@@ -65,13 +67,16 @@ def list_tables(tables: Sequence[LabelTable], chosen: Mapping[str, str]) -> dict
     """The files that the tables of one dataset name, by split."""
     name = ", ".join(str(part.table.path) for part in tables)
     cells = pd.concat([part.cells for part in tables], ignore_index=True).fillna("")
+    cells = cells.map(functools.cache(_whole_number))
     owners = [part for part in tables for _ in range(len(part.names))]
     columns = Columns(cells, chosen, name)
     split, group, label = columns.split(), columns.group(), columns.label()
     rows = pd.DataFrame({"file": [cell for part in tables for cell in part.names]})
     rows["label"], classes = _labels(cells[label], rows["file"], tables[0].table, name)
     rows["split"] = _splits(cells[split] if split else [""] * len(rows), owners, name)
-    rows["group"] = cells[group].where(~cells[group].isin(_MISSING), "") if group else ""
+    rows["group"] = (
+        cells[group].map(lambda cell: "" if cell in _MISSING else _folded(cell)) if group else ""
+    )
     rows["path"] = [
         Path(row.file) if part.table.packed else part.finder.find(row.file, row.split, row.label)
         for part, row in zip(owners, rows.itertuples(), strict=True)
@@ -112,6 +117,12 @@ def _with_header(cells: pd.DataFrame, finder: FileFinder) -> pd.DataFrame:
     return cells.iloc[start:].set_axis([str(n + 1) for n in range(cells.shape[1])], axis=1)
 
 
+def _without_index(cells: pd.DataFrame) -> pd.DataFrame:
+    """Drops nameless columns of row numbers, as pandas and R write, and numbers other such ones."""
+    keep = [bool(name) or not all(map(str.isdecimal, filter(None, c))) for name, c in cells.items()]
+    return cells.set_axis([name or str(n) for n, name in enumerate(cells, 1)], axis=1).loc[:, keep]
+
+
 def _is_data(row: list[str], below: list[list[str]], finder: FileFinder) -> bool:
     """Whether `row` names a file in every column in which all the rows below it do."""
     naming = [all(map(finder.candidates, column)) for column in zip(*below, strict=True)]
@@ -124,7 +135,7 @@ def _naming_files(cells: pd.DataFrame, finder: FileFinder) -> list[str]:
     probed = cells.iloc[:: max(len(cells) // _PROBED_ROWS, 1)]
     scores = {}
     for column, values in probed.items():
-        if column and (named := {cell for cell in values if cell and finder.candidates(cell)}):
+        if named := {cell for cell in values if cell and finder.candidates(cell)}:
             scores[str(column)] = (len(named), not all(map(str.isdecimal, named)))
     return [column for column, score in scores.items() if score == max(scores.values())]
 
@@ -145,7 +156,6 @@ def _labels(
             )
         return marks.idxmax(axis=1).where(marks.any(axis=1), ""), list(marks)
     column, values = next(cells.items())
-    values = values.str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
     if set(values) - {""} != {"-1", "1"}:
         values = values.where(~values.isin(_MISSING), "")
     spellings: dict[str, str] = {}
@@ -155,7 +165,7 @@ def _labels(
                 f"The column {column!r} of {name} has {value}, which is not one class. Name the "
                 "column of classes with --columns=label=NAME."
             )
-        if (other := spellings.setdefault(value.casefold(), value)) != value:
+        if (other := spellings.setdefault(_folded(value), value)) != value:
             raise InputError(f"{name} has the labels {other!r} and {value!r}. Spell them alike.")
     if (classes := table.class_names.get(str(column))) is None:
         return values, None
@@ -163,6 +173,20 @@ def _labels(
     if named.isna().any() or len(set(classes)) < len(classes):
         return values, None
     return named, classes
+
+
+def _whole_number(cell: str) -> str:
+    """`cell` in plain digits, if it is a whole number that a program wrote as 1.0 or 1E+00."""
+    text = unicodedata.normalize("NFKC", cell)
+    if re.fullmatch(r"-?\d+([.,]0{1,2}|\.0+|(\.\d+)?[eE]\+\d\d?|\.\d+[eE]\d\d?)", text):
+        number = decimal.Decimal(text.replace(",", "."))
+        return str(int(number)) if number == int(number) else cell
+    return text if text.isdecimal() else cell
+
+
+def _folded(name: str) -> str:
+    """`name` without the differences that typing it twice may bring."""
+    return unicodedata.normalize("NFKC", name).casefold().removesuffix(".")
 
 
 def _splits(cells: Sequence[str], owners: list[LabelTable], name: str) -> list[str]:
