@@ -6,12 +6,15 @@ import hashlib
 import operator
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tf_robust.data import sampling, storage
 from tf_robust.ground.errors import InputError
+
+if TYPE_CHECKING:
+    from tf_robust.data.copies import Seen
 
 _ROUNDING = 1e-4
 """How far outside [0, 1] resizing may have left a pixel."""
@@ -38,7 +41,7 @@ class Pool:
     classes: tuple[str, ...] | None = None
     name: str = "the data"
     keys: np.ndarray | None = None
-    seen: Any = None
+    seen: "Seen | None" = None
     paths: np.ndarray | None = None
     spellings: tuple[str, ...] | None = None
     groups: np.ndarray | None = None
@@ -176,7 +179,11 @@ class Pool:
         return digest.hexdigest()[:16]
 
     def aligned(self, class_count: int, classes: Sequence[str] | None) -> "Pool":
-        """Renumbers the labels for a model with `class_count` outputs, named `classes` or not."""
+        """Renumbers the labels for a model with `class_count` outputs, named `classes` or not.
+
+        Classes are matched by name. Where the names of one side are just indices, or are missing,
+        they are matched by position.
+        """
         mapping = list(range(class_count))
         numbered = self.classes == tuple(map(str, mapping))
         if numbered and classes and not any(map(str.isdecimal, classes)):

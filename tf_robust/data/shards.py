@@ -14,7 +14,6 @@ from tf_robust.ground import files
 from tf_robust.ground.errors import InputError
 
 MANIFEST = "shards.json"
-SEEN = "seen.npy"
 
 _MOST_IMAGES = 10_000
 _MOST_BYTES = 1 << 26
@@ -72,14 +71,3 @@ def read(folder: Path) -> Pool:
             "`generate` command to restore it."
         )
     return dataclasses.replace(pool, classes=classes, seen=seen)
-
-
-def record_seen(folder: Path, fingerprints: np.ndarray) -> None:
-    """Notes which images the model behind `folder` trained on."""
-    with files.atomic(folder / SEEN) as draft:
-        np.save(draft, fingerprints)
-
-
-def seen_by(folder: Path) -> np.ndarray:
-    with arrays.reading(folder / SEEN):
-        return np.asarray(np.load(folder / SEEN))

@@ -6,17 +6,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tf_robust.data import copies, storage
+from tf_robust.data import copies
 from tf_robust.data.pool import Pool
 from tf_robust.data.request import SPLITS_VERSION
 from tf_robust.ground.errors import InputError
 
-TWINS_BY_CHANCE = 0.01
-"""The share of one set that may be found in another, without a leak being the cause."""
-
 _SEED = 20200917
 _FEW_COPIES = 0.02
-_MOST_COMPARED_BYTES = 2 << 30
+"""Up to this share of a set may be copies before it is drawn family by family."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,9 +156,3 @@ def _by_class(labels: np.ndarray, keys: np.ndarray) -> list[np.ndarray]:
     """The positions of each class's members, in the order of their keys."""
     order = np.lexsort((keys, labels))
     return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
-
-
-def compared(pool: Pool) -> np.ndarray:
-    """The fingerprints by which leaks are found: those of the first 2 GiB of `pool`."""
-    count = len(pool) * _MOST_COMPARED_BYTES // storage.size_of(pool.images)
-    return pool.head(max(count, 1)).fingerprints()
