@@ -38,7 +38,9 @@ def dense(kernel, bias, *first):
 def nearest_mean(pixels="0-1", classes=8, count=160):
     """A model that names the nearest of some patterns, and images of those patterns."""
     random, labels = np.random.default_rng(0), np.arange(count) % classes
-    means = random.uniform(0.1, 0.6, (classes, 1, 1, 3)) + random.normal(0, 0.02, (classes, *SHAPE))
+    means = random.uniform(0.05, 0.7, (classes, 1, 1, 3)) + random.normal(
+        0, 0.02, (classes, *SHAPE)
+    )
     images = (means[labels] + random.normal(0, 0.005, (count, *SHAPE))).clip(0, 1)
     scaled = TRUE_SCALINGS[pixels](means).reshape(classes, -1)
     sharpness = 1 / scaled.var()
@@ -81,6 +83,12 @@ def test_a_flag_wins_and_is_questioned():
     opened = OpenedModel.of(model, "0-1").settled(Pool.of(images, labels))
     assert opened.convention.to_dict()["pixels"] == "0-1"
     assert "100% with pixels='bgr'" in opened.convention.warnings[0]
+
+
+def test_hazy_images_do_not_earn_a_scaling_that_clears_the_haze():
+    model, images, labels = nearest_mean()
+    with pytest.raises(InputError, match="may just make up for that"):
+        evaluate(model, images / 2 + 0.5, labels)
 
 
 def test_few_images_change_nothing():

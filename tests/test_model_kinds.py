@@ -2,6 +2,7 @@
 
 import types
 
+import h5py
 import keras
 import numpy as np
 import pytest
@@ -174,6 +175,21 @@ def test_a_keras_2_lambda_runs_from_memory_but_never_from_a_file(tmp_path):
         OpenedModel.of(model).as_keras(SHAPE)
     with pytest.raises(InputError, match="holds a Lambda layer"):
         OpenedModel.of(tmp_path / "m.h5")
+
+
+@pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")
+def test_a_keras_2_file_neither_calls_tensorflow_freely_nor_reads_other_files(tmp_path):
+    keras2_model().save(path := tmp_path / "m.h5")
+    with h5py.File(path, "r+") as file:
+        file["model_weights/more"] = h5py.ExternalLink("other.h5", "/")
+    with pytest.raises(InputError, match="from another file"):
+        OpenedModel.of(path)
+    with h5py.File(path, "r+") as file:
+        file.attrs["model_config"] = file.attrs["model_config"].replace(
+            "math.truediv", "io.read_file"
+        )
+    with pytest.raises(InputError, match=r"a call of tf\.io\.read_file"):
+        OpenedModel.of(path)
 
 
 @pytest.mark.parametrize("where", ["signature", "branch", "gradient", "initialiser"])

@@ -51,7 +51,7 @@ def test_a_fresh_process_serves_it_through_both_loaders(tmp_path):
         assert class_names == [names[index] for index in np.argmax(logits, 1)]
 
 
-@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("channels", [1, 3, 4])
 def test_encoded_files_of_any_size_get_the_preprocessing_of_training(tmp_path, channels):
     shape, contents = (8, 8, channels), []
     model = helpers.convnet(shape=shape, head="softmax")

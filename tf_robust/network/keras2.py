@@ -60,6 +60,7 @@ def load(path: Path) -> stored.Stored:
         if h5py.is_hdf5(path):
             # An open file is read as HDF5 whatever its name ends in.
             with h5py.File(path) as file:
+                screening.check_hdf5(file, path)
                 model = Keras2(tf_keras.models.load_model(file, compile=False))
         else:
             model = Keras2(tf_keras.models.load_model(str(path), compile=False, safe_mode=True))

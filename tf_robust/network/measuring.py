@@ -27,6 +27,7 @@ _LUCK = 0.01
 """How often luck may change the convention, over all that are tried."""
 _MARGIN = 0.25
 """The share of the errors that another convention has to remove."""
+_LEAST_SPAN = 0.45
 
 
 def measured(
@@ -53,9 +54,7 @@ def measured(
     if np.isnan(default.logits).any():
         return expected  # The evaluation names the image.
     if untrained or default.accuracy >= _SURE:
-        return _accepted(
-            expected, default, [], pool, untrained=untrained, for_training=for_training
-        )
+        return _accepted(expected, default, [], pool, untrained=untrained, may_guess=for_training)
 
     fixed = expected.pixels_from in ("saved", "preprocessor")
     scalings = [expected.pixels] if fixed else scalings_for(pool.image_shape[-1])
@@ -69,15 +68,20 @@ def measured(
     given = expected.pixels_from == "given"
     allowed = [each for each in attempts if not given or each.pixels == expected.pixels]
     chosen = _clear_winner(allowed, level) or attempts[0]
+    if _in_rgb(chosen.pixels) != _in_rgb(expected.pixels) and not for_training:
+        _refuse_faint(sample, attempts[0], chosen, pool)
     warnings = list(expected.warnings)
-    if disorder := _disorder(chosen, allowed, attempts, pool, level):
+    # A model that is stopped anyway deserves the more helpful message on less evidence.
+    margin = _MARGIN if chosen.at_chance and not for_training else 2 * _MARGIN
+    if disorder := _disorder(chosen, allowed, attempts, pool, level, margin):
         if not (expected.classes_from == "given" or (given and not pool.classes)):
             raise InputError(disorder)
         warnings.append(spelled(disorder))
     elif rival := _rival(chosen, attempts):
         warnings.append(spelled(_doubt(chosen, rival)))
     expected = dataclasses.replace(expected, warnings=warnings)
-    return _accepted(expected, chosen, screened, pool, untrained=False, for_training=for_training)
+    may_guess = for_training or disorder is not None
+    return _accepted(expected, chosen, screened, pool, untrained=False, may_guess=may_guess)
 
 
 class _Sample:
@@ -104,6 +108,11 @@ class _Sample:
             for pixels in dict.fromkeys(scalings)
             for classes, labels in self.orders.items()
         ]
+
+    def span(self) -> float:
+        """The share of the range from black to white that the images use."""
+        low, high = np.quantile(self._pool.head(_SCREENED).floats()[:, ::3, ::3], [0.001, 0.999])
+        return float(high - low)
 
     def _logits_under(self, pixels: str, count: int) -> np.ndarray:
         parts = [self._logits.get(pixels, np.zeros((0, self._classifier.class_count), np.float32))]
@@ -186,13 +195,29 @@ def _doubt(chosen: Attempt, rival: Attempt) -> str:
     )
 
 
+def _refuse_faint(sample: _Sample, default: Attempt, chosen: Attempt, pool: Pool) -> None:
+    """On dark or hazy images, a wrong scaling can score best just by restoring their contrast."""
+    if (span := sample.span()) < _LEAST_SPAN:
+        raise InputError(
+            f"The model scores {default.accuracy:.0%} with --pixels={default.pixels} and "
+            f"{chosen.accuracy:.0%} with --pixels={chosen.pixels}. But the images of {pool.name} "
+            f"use only {span:.0%} of the range from black to white, so the second may just make "
+            "up for that. Give the --pixels that the model was trained with."
+        )
+
+
 def _disorder(
-    chosen: Attempt, allowed: list[Attempt], attempts: list[Attempt], pool: Pool, level: float
+    chosen: Attempt,
+    allowed: list[Attempt],
+    attempts: list[Attempt],
+    pool: Pool,
+    level: float,
+    margin: float,
 ) -> str | None:
     """The message for a model that fits only with its classes in an order that is not known."""
     best = max(allowed, key=lambda each: (each.permuted_hits.sum(), each is chosen))
     hits, known = best.permuted_hits, max(attempts, key=lambda each: each.accuracy).hits
-    clear = evidence.mended(hits, known) >= 0.5 and evidence.luck(hits, known) < level
+    clear = evidence.mended(hits, known) >= margin and evidence.luck(hits, known) < level
     # However few they are, images that are all wrong as named and all right otherwise must stop us.
     if not (clear or (len(hits) >= 4 and hits.all() and not chosen.hits.any() and not known.all())):
         return None
@@ -218,10 +243,10 @@ def _accepted(
     pool: Pool,
     *,
     untrained: bool,
-    for_training: bool,
+    may_guess: bool,
 ) -> Convention:
-    """The convention of `chosen`, unless the model only guesses with it."""
-    if chosen.at_chance and not for_training and expected.pixels_from != "saved":
+    """The convention of `chosen`, unless the model only guesses with it and may not."""
+    if chosen.at_chance and not may_guess and expected.pixels_from != "saved":
         scores = {e.pixels: e.accuracy for e in sorted(tried, key=lambda each: each.accuracy)}
         others = ", ".join(f"{key} {scores[key]:.0%}" for key in scores if key != chosen.pixels)
         message = (

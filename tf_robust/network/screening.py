@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import h5py
 from tensorflow.python.framework import op_def_registry
 from tensorflow.python.saved_model.loader_impl import parse_saved_model
 
@@ -70,6 +71,22 @@ def check_keras_config(config: Any, path: Path) -> None:
             )
         if isinstance(entry, dict | list):
             pending += entry.values() if isinstance(entry, dict) else entry
+
+
+def check_hdf5(file: h5py.File, path: Path) -> None:
+    """Raises InputError if an HDF5 file would have its weights read from other files."""
+
+    def outside(name: str, link: Any) -> str | None:
+        if not isinstance(link, h5py.HardLink):
+            return name
+        item = file[name]
+        borrowed = isinstance(item, h5py.Dataset) and (item.external or item.is_virtual)
+        return name if borrowed else None
+
+    if name := file.visititems_links(outside):
+        raise InputError(
+            f"{path} takes {name} from another file, so it was not loaded. Save the model whole."
+        )
 
 
 def _code_in(entry: dict[str, Any]) -> str | None:

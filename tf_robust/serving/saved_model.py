@@ -111,7 +111,9 @@ def _save(
     def serve_bytes(images: tf.Tensor) -> Any:
         pixels = tf.TensorSpec(shape, tf.uint8)
         return serve_uint8(
-            tf.map_fn(lambda f: fit_to(decode(f), shape), images, fn_output_signature=pixels)
+            tf.map_fn(
+                lambda f: fit_to(decode(f, shape[-1]), shape), images, fn_output_signature=pixels
+            )
         )
 
     def signature(function: Any, *spec: Any) -> Any:
@@ -121,7 +123,7 @@ def _save(
         "serving_default": signature(serve_uint8, (None, *shape), tf.uint8),
         "serve_float": serve_float,
     }
-    if shape[-1] in (1, 3):
+    if shape[-1] in (1, 3, 4):
         signatures["serve_bytes"] = signature(serve_bytes, (None,), tf.string)
     tf.saved_model.save(module, str(path), signatures)
 
