@@ -8,6 +8,7 @@ from tf_robust.attacks.apgd import CROSS_ENTROPY, DLR
 from tf_robust.evaluation.driver import AttackSet, Driver
 from tf_robust.evaluation.ledger import Ledger
 from tf_robust.network import OpenedModel
+from tf_robust.network.gradients import Repaired
 
 from . import helpers
 
@@ -26,7 +27,8 @@ def driver_for(model, images, labels, threat):
     ("attack", "iterations", "aim", "slack"),
     [
         ("apgd", 100, CROSS_ENTROPY, 1.02),
-        ("short_apgd", 100, DLR, 1.02),
+        ("apgd", 100, DLR, 1.02),
+        ("annealed", 20, -1, 1.02),
         ("fab", 30, None, 1.02),
         ("square", 3000, -1, 1.6),
     ],
@@ -38,6 +40,8 @@ def test_an_attack_succeeds_just_beyond_the_true_distance_and_never_inside(
     truth = helpers.exact_distances(model, images, labels, norm)
     driver = driver_for(model, images, labels, threats.parse(norm, 0.5))
     search, rows = getattr(driver.attacks, attack), np.arange(8)
+    if attack == "annealed":
+        search = search(Repaired())
     if norm != "linf" and attack == "square":
         slack = 5  # Its smooth patches cannot follow a gradient that is pure noise.
     elif norm == "l1" and "apgd" in attack:
@@ -64,14 +68,17 @@ def test_apgd_checkpoints_are_the_published_ones():
     ]
 
 
-def test_an_example_fares_the_same_alone_and_in_a_batch():
+@pytest.mark.parametrize("attack", ["apgd", "annealed"])
+def test_an_example_fares_the_same_alone_and_in_a_batch(attack):
     images, _ = helpers.blobs(8)
     model = helpers.convnet(5)
     images = (images / 255).astype(np.float32)
     driver = driver_for(model, images, np.argmax(model(images), 1), Linf(0.002))
 
+    search = driver.attacks.apgd if attack == "apgd" else driver.attacks.annealed(Repaired())
+
     def scores(rows):
-        return driver.run("APGD", driver.attacks.short_apgd, 30, np.array(rows), 0.002)
+        return driver.run(attack, search, 30, np.array(rows), 0.002)
 
     together = scores(range(8))
     assert np.isfinite(together).sum() > 4

@@ -1,4 +1,3 @@
-import keras
 import numpy as np
 import pytest
 import scipy.stats
@@ -63,7 +62,7 @@ def test_a_stored_saturated_softmax_is_seen_through(how, tmp_path):
     ](path)
     results = evaluate(path, *rest, suite="fast")
     np.testing.assert_equal(results.threats[0].robust, truth > rest[-1].epsilon)
-    assert "gradient is zero" not in str(results)
+    assert not results.threats[0].gradient_fault
 
 
 @pytest.mark.parametrize("norm", ["linf", "l1"])
@@ -86,35 +85,6 @@ def test_a_saved_model_without_float_input_is_refused(tmp_path):
     tf.saved_model.save(module, tmp_path, module.call)
     with pytest.raises(InputError, match="would look robust"):
         evaluate(tmp_path, *problem()[0][1:])
-
-
-def test_masked_gradients_are_reported_and_overcome():
-    (model, images, labels, threat), truth = problem(classes=2)
-    rounding = keras.layers.Lambda(lambda x: 0 * x + tf.stop_gradient(tf.round(x * 4096) / 4096))
-    results = evaluate(
-        keras.Sequential([keras.Input((4, 4, 3)), rounding, model]),
-        images,
-        labels,
-        threat,
-        suite="fast",
-    )
-    np.testing.assert_equal(results.threats[0].robust, truth > threat.epsilon)
-    assert "gradient is zero on 24 of 24" in str(results)
-    assert "masks its gradients" in str(results)
-    assert results.threats[0].attack == "fast suite"
-
-
-def test_misleading_gradients_make_the_fast_suite_escalate():
-    (model, images, labels, threat), truth = problem(classes=2)
-    reversing = keras.layers.Lambda(lambda x: tf.stop_gradient(2 * x) - x)
-    results = evaluate(
-        keras.Sequential([keras.Input((4, 4, 3)), reversing, model]),
-        images,
-        labels,
-        threat,
-        suite="fast",
-    )
-    np.testing.assert_equal(results.threats[0].robust, truth > threat.epsilon)
 
 
 def test_a_stochastic_model_gets_the_randomised_suite():
@@ -172,7 +142,7 @@ def test_an_interrupted_evaluation_resumes(tmp_path, monkeypatch):
 def test_the_fast_suite_tells_its_progress():
     shares = []
     evaluate(*problem()[0], suite="fast", on_progress=lambda _, share: shares.append(share))
-    assert 0 == shares[0] < shares[1] < shares[2] < shares[3] < 1
+    assert 0 == shares[0] < shares[1] < shares[2] < shares[-1] <= 1
 
 
 @pytest.mark.parametrize("hits", [0, 7, 20])

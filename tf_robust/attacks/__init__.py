@@ -1,9 +1,10 @@
-"""Attacks: PGD for training, and the parts of AutoAttack for evaluation."""
+"""Attacks: PGD for training, and annealed PGD and the parts of AutoAttack for evaluation."""
 
+from tf_robust.attacks.annealed import Annealed
 from tf_robust.attacks.apgd import make_apgd
 from tf_robust.attacks.fab import FAB
 from tf_robust.attacks.pgd import FGSM, NFGSM, PGD
 from tf_robust.attacks.search import Search
 from tf_robust.attacks.square import make_square
 
-__all__ = ["FAB", "FGSM", "NFGSM", "PGD", "Search", "make_apgd", "make_square"]
+__all__ = ["FAB", "FGSM", "NFGSM", "PGD", "Annealed", "Search", "make_apgd", "make_square"]

@@ -9,8 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_robust import losses
-from tf_robust.attacks.pgd import input_gradient
-from tf_robust.attacks.search import Noise, Search, SearchState, keep_better
+from tf_robust.attacks.search import Noise, Search, SearchState, averaged, keep_better
 from tf_robust.ground import rows
 from tf_robust.network import LogitsFn
 from tf_robust.threats import L1, Linf, Threat, finite
@@ -31,32 +30,19 @@ class _APGD(Search):
 
     Args:
         draws: Passes over which a stochastic model's gradient is averaged.
-        scale_free: Divide margins as the DLR loss does. With too few classes for that, or
-            without this, the plain margin is climbed.
     """
 
-    def __init__(self, *search: Any, fused: bool, draws: int = 1, scale_free: bool = True) -> None:
+    def __init__(self, *search: Any, fused: bool, draws: int = 1) -> None:
         super().__init__(*search, fused=fused)
-        self._draws, self._scale_free = draws, scale_free
+        self._draws = draws
 
     def step(self, logits_fn: LogitsFn, state: SearchState, row: tf.Tensor) -> SearchState:
         def draw() -> tuple[tf.Tensor, ...]:
-            with tf.GradientTape(watch_accessed_variables=False) as tape:
-                tape.watch(state["point"])
-                logits = logits_fn(state["point"])
+            logits, pull_back = self.gradient(logits_fn, state["point"])
             loss, slope, margin = self.fuse(self._judge)(logits, state["labels"], state["targets"])
-            return loss, input_gradient(tape, logits, state["point"], slope), margin
+            return loss, pull_back(slope), margin
 
-        seen = draw()
-        if self._draws > 1:
-            sums = tf.while_loop(
-                lambda *_: True,
-                lambda *sums: tuple(a + b for a, b in zip(sums, draw(), strict=True)),
-                seen,
-                maximum_iterations=self._draws - 1,
-            )
-            seen = tuple(value / self._draws for value in sums)
-        changes: SearchState = self.fuse(self._move)(state, row, *seen)
+        changes: SearchState = self.fuse(self._move)(state, row, *averaged(draw, self._draws))
         return changes
 
     @abc.abstractmethod
@@ -82,7 +68,8 @@ class _APGD(Search):
     def _loss(self, logits: tf.Tensor, labels: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         targeted = losses.pick(logits, targets) - losses.pick(logits, labels)
         untargeted = losses.margin(logits, labels)
-        if self._scale_free and logits.shape[-1] >= 3:
+        # With too few classes for the DLR loss, the plain margin is climbed.
+        if logits.shape[-1] >= 3:
             top = tf.math.top_k(logits, min(logits.shape[-1], 4)).values
             untargeted /= top[:, 0] - top[:, 2] + 1e-12
             if logits.shape[-1] >= 4:

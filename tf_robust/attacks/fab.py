@@ -4,7 +4,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf_robust import losses
-from tf_robust.attacks.pgd import input_gradient
 from tf_robust.attacks.search import Noise, Search, SearchState, keep_better
 from tf_robust.ground import rows
 from tf_robust.network import LogitsFn
@@ -28,12 +27,10 @@ class FAB(Search):
         return {"point": problem["images"]}
 
     def step(self, logits_fn: LogitsFn, state: SearchState, row: tf.Tensor) -> SearchState:
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(state["point"])
-            logits = logits_fn(state["point"])
+        logits, pull_back = self.gradient(logits_fn, state["point"])
         classes = logits.shape[-1]
         contrast = tf.one_hot(state["targets"], classes) - tf.one_hot(state["labels"], classes)
-        normal = input_gradient(tape, logits, state["point"], contrast)
+        normal = pull_back(contrast)
         point = self.fuse(self._cross)(state["point"], state["images"], normal, logits * contrast)
         changes: SearchState = self.fuse(self._settle)(state, point, logits_fn(point))
         return changes

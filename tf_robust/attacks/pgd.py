@@ -127,14 +127,12 @@ def pgd20(threat: Threat) -> PGD:
     return PGD(threat, steps=20, relative_step=0.1)
 
 
-def input_gradient(
-    tape: tf.GradientTape, loss: tf.Tensor, images: tf.Tensor, weights: Any = None
-) -> tf.Tensor:
-    """The gradient of Σ weights·loss. A model without one would look robust, so it is refused."""
-    gradient = tape.gradient(loss, images, weights)
+def input_gradient(tape: tf.GradientTape, loss: tf.Tensor, images: tf.Tensor) -> tf.Tensor:
+    """The gradient of the summed `loss`. PGD cannot run on a model without one."""
+    gradient = tape.gradient(loss, images)
     if gradient is None:
         raise InputError(
-            "The model has no gradient with respect to its input, so attacks cannot test it. "
+            "The model has no gradient with respect to its input, so PGD cannot attack it. "
             "Remove the rounding, integer cast or stop_gradient between pixels and logits."
         )
     return tf.convert_to_tensor(gradient)

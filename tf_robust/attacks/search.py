@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tf_robust.ground import rows
 from tf_robust.network import LogitsFn
+from tf_robust.network.gradients import Gradient, Own
 from tf_robust.runtime import parallel
 from tf_robust.threats import Threat
 
@@ -23,6 +24,8 @@ Every search has these:
 - `images`, `labels`, `radius`: the problem.
 - `targets`: the class to reach, or a negative number for any.
 - `candidate`, `score`: the best image so far, which is worth verifying once its score is >= 0.
+
+A problem may also name a `start`, from which annealed PGD and Square then go on.
 """
 
 Noise = Sequence[np.random.Generator]
@@ -37,13 +40,23 @@ class Search(abc.ABC):
         shape: That of one image.
         threat: Gives the norm.
         fused: Compile the arithmetic between the model's passes, which repays long runs.
+        gradient: The gradient to follow. By default it is the model's own.
     """
 
     longest_chunk: ClassVar[int] = 32
+    outcome: ClassVar[str] = "score"
+    """The entry of the state that says how near the search came."""
 
     def __init__(
-        self, frozen: Callable[[], LogitsFn], shape: tuple[int, ...], threat: Threat, *, fused: bool
+        self,
+        frozen: Callable[[], LogitsFn],
+        shape: tuple[int, ...],
+        threat: Threat,
+        *,
+        fused: bool,
+        gradient: Gradient | None = None,
     ) -> None:
+        self.gradient = gradient or Own()
         self.shape, self.threat, self._frozen, self._fused = shape, threat, frozen, fused
         self._chunk = parallel.Compiled(self._run_chunk, fused=fused)
 
@@ -63,6 +76,7 @@ class Search(abc.ABC):
         problem = {**problem, "images": problem["images"].reshape(len(problem["labels"]), -1)}
         score = np.full(len(problem["labels"]), -np.inf, np.float32)
         state = {**problem, "candidate": problem["images"], "score": score}
+        state.pop("start", None)
         return {name: np.asarray(v) for name, v in (state | self.start(problem, noise)).items()}
 
     def advance(self, state: SearchState, plan: np.ndarray) -> SearchState:
@@ -93,6 +107,20 @@ class Search(abc.ABC):
             parallel_iterations=1,
         )[1]
         return result
+
+
+def averaged(draw: Callable[[], tuple[tf.Tensor, ...]], count: int) -> tuple[tf.Tensor, ...]:
+    """The mean of each of the tensors that `count` calls of `draw` return."""
+    first = draw()
+    if count == 1:
+        return first
+    sums = tf.while_loop(
+        lambda *_: True,
+        lambda *sums: tuple(a + b for a, b in zip(sums, draw(), strict=True)),
+        first,
+        maximum_iterations=count - 1,
+    )
+    return tuple(value / count for value in sums)
 
 
 def keep_better(state: SearchState, points: tf.Tensor, score: tf.Tensor) -> SearchState:

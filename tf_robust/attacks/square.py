@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -17,16 +18,24 @@ _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 
 
 def make_square(
-    frozen: Callable[[], LogitsFn], shape: tuple[int, ...], threat: Threat, *, fused: bool
+    frozen: Callable[[], LogitsFn], shape: tuple[int, ...], threat: Threat, **options: Any
 ) -> Search:
     """Square in the norm of `threat`."""
-    return (_Flat if isinstance(threat, Linf) else _Peaked)(frozen, shape, threat, fused=fused)
+    return (_Flat if isinstance(threat, Linf) else _Peaked)(frozen, shape, threat, **options)
 
 
 class _Square(Search):
-    """Changes a random square of the candidate, and keeps the change if the margin improves."""
+    """Changes a random square of the candidate, and keeps the change if the margin improves.
+
+    Args:
+        polishing: Use small squares from the first, to improve a `start` that is good already.
+    """
 
     longest_chunk = 256
+
+    def __init__(self, *search: Any, fused: bool, polishing: bool = False) -> None:
+        super().__init__(*search, fused=fused)
+        self._polishing = polishing
 
     def plan(self, iterations: int, rng: np.random.Generator) -> np.ndarray:
         """Each row: the side, two corners, whether to transpose, and a sign for each channel.
@@ -35,6 +44,8 @@ class _Square(Search):
         """
         height, width, channels = self.shape
         area = _FIRST_AREA / 2.0 ** np.searchsorted(_HALVINGS, np.arange(iterations + 1))
+        if self._polishing:
+            area = rng.uniform(0.02, 0.16, iterations + 1) ** 2
         sides = np.minimum(self._sides(np.rint(np.sqrt(area * height * width))), min(height, width))
         sides[0] = 0
         corners = [rng.integers(length - sides + 1) for length in (height, width) * 2]
@@ -73,7 +84,7 @@ class _Flat(_Square):
         height, width, channels = self.shape
         stripes = np.stack([rng.choice([-1, 1], width * channels) for rng in noise])
         moves = problem["radius"][:, None] * np.tile(stripes.astype(np.float32), height)
-        return {"candidate": np.clip(problem["images"] + moves, 0, 1)}
+        return {"candidate": problem.get("start", np.clip(problem["images"] + moves, 0, 1))}
 
     def _propose(
         self, images: tf.Tensor, radius: tf.Tensor, current: tf.Tensor, row: tf.Tensor
@@ -112,7 +123,7 @@ class _Peaked(_Square):
             tiling = tiling.reshape(tiles[0] * side, tiles[1] * side, channels)
             move[top : top + len(tiling), left : left + tiling.shape[1]] = tiling
         images, moves = tf.constant(problem["images"]), tf.reshape(moves, [len(noise), -1])
-        return {"candidate": self._spend(images, moves, problem["radius"])}
+        return {"candidate": problem.get("start", self._spend(images, moves, problem["radius"]))}
 
     def _sides(self, ideal: np.ndarray) -> np.ndarray:
         return np.asarray(np.maximum(ideal, 3).astype(int) | 1)

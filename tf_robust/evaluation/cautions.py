@@ -7,23 +7,24 @@ import scipy.special
 
 from tf_robust.evaluation.results import Results, ThreatResult
 from tf_robust.evaluation.suites import SQUARE
-from tf_robust.network import Classifier
+from tf_robust.ground.errors import spelled
+from tf_robust.network import Classifier, Convention
 
 _FEW_IMAGES = 200
 
 
-def about_data(results: Results) -> Iterator[str]:
+def about_data(results: Results, convention: Convention) -> Iterator[str]:
     count, hits = len(results.labels), int(results.correct.sum())
     commonest = np.bincount(results.labels).max() / count
     chance = max(1 / len(results.classes), commonest if commonest < 1 else 0)
     # Would guessing do this well at least one time in a hundred?
     lucky = hits == 0 or (scipy.special.bdtrc(hits - 1, count, chance) > 0.01 and hits < count)
     one_answer = len(set(results.predictions)) == 1 < len(set(results.labels))
-    if one_answer or (lucky and hits / count < chance + 0.1):
+    guessing = one_answer or (lucky and hits / count < chance + 0.1)
+    if guessing and not convention.warnings:
         yield (
             f"Clean accuracy of {hits / count:.1%} is no better than guessing ({chance:.0%}), so "
-            "the robust figures mean little. The model may be untrained, or not match the data: "
-            "check the order of its classes, and the pixels that it expects (--pixels)."
+            "the robust figures mean little. The model may be untrained, or made for other data."
         )
     if count < _FEW_IMAGES:
         yield f"With only {count} images, read the intervals rather than the figures."
@@ -31,7 +32,7 @@ def about_data(results: Results) -> Iterator[str]:
         yield f"{absent} of the {len(results.classes)} classes have no images in this evaluation."
 
 
-def about_model(classifier: Classifier, suite: str, gradient_sizes: np.ndarray) -> Iterator[str]:
+def about_model(classifier: Classifier, suite: str) -> Iterator[str]:
     if classifier.stochastic:
         yield (
             "The model is stochastic. Attacks averaged its gradients over 20 passes, and an image "
@@ -42,29 +43,35 @@ def about_model(classifier: Classifier, suite: str, gradient_sizes: np.ndarray) 
             f"The DLR loss needs 4 classes and the model has {classifier.class_count}, so targeted "
             "APGD climbed the plain margin."
         )
-    for kind, count in (
-        ("zero", (gradient_sizes == 0).sum()),
-        ("NaN or infinite", (~np.isfinite(gradient_sizes)).sum()),
-    ):
-        if count:
-            yield (
-                f"The gradient is {kind} on {count} of {len(gradient_sizes)} images checked. "
-                "Gradient attacks are blind there, and the true robust accuracy may be lower."
-            )
     if suite == "pgd":
         yield "PGD-20 overstates robustness. Use it only to compare with papers that report it."
 
 
-def about_attacks(result: ThreatResult, escalated: bool) -> Iterator[str]:
+def about_attacks(result: ThreatResult) -> Iterator[str]:
+    if result.gradient_fault:
+        yield (
+            f"The model's own gradient {result.gradient_fault}, so attacks that rely on it "
+            f"overstate its robustness. The figure comes from: {result.attack}."
+        )
     share = result.removed.get(SQUARE, 0) / len(result.broken_by)
-    if share > 0.002:
+    if result.robust_accuracy is None:
+        yield (
+            f"The robust accuracy at {result.threat} is unknown, and at most {result.at_most:.1%}. "
+            "No gradient, whether repaired or estimated from queries, predicts how the model's "
+            "answers change, so an attack's failure shows nothing. Evaluate a version of the model "
+            "that returns its scores and is made of differentiable TensorFlow operations."
+        )
+    elif share > 0.002 and not result.gradient_fault:
         yield (
             f"At {result.threat}, Square broke {share:.1%} of the images without gradients, after "
-            "gradient attacks had failed on them. The model masks its gradients, and a longer or "
-            "tailored attack would probably break more."
+            "gradient attacks had failed on them. The model masks its gradients, and other attacks "
+            + spelled("would probably break more. Those of --suite=fast are made for such models.")
         )
-    elif escalated:
+
+
+def about_examples(result: ThreatResult) -> Iterator[str]:
+    if result.holds_in_8_bits is not None:
         yield (
-            f"At {result.threat}, the fast suite saw signs of masked gradients and went on to run "
-            "every attack at full length."
+            f"Of the {np.sum(~result.robust):,} adversarial examples kept at {result.threat}, "
+            f"{result.holds_in_8_bits.sum():,} still fool the model as 8-bit files."
         )

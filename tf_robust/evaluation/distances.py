@@ -1,30 +1,44 @@
 """Looks for each image's smallest adversarial distance. What it finds is an upper bound."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from tf_robust.attacks.annealed import Course
 from tf_robust.evaluation.driver import Driver
-from tf_robust.threats import L1
+from tf_robust.network.gradients import Estimated, Gradient
 
 NAME = "distance search"
 
 _TARGETS = 3
 _ROUNDS = 6
 _LINE_STEPS = 10
+_COURSES = (Course(0.4, 1.5, widening=2), Course(0.1, 1.5, noise=0.3))
 
 
-def shrink(driver: Driver, rows: np.ndarray) -> None:
+def shrink(driver: Driver, rows: np.ndarray, guides: Sequence[Gradient]) -> None:
     """Brings the ledger's examples for `rows` as near to their images as it can.
 
-    FAB is exact on smooth models, and fails on ones that mask gradients. So APGD goes on to
-    bisect each image's radius, and a last search along the line to the image takes up the slack.
+    Gradient attacks do most of that, unless the only gradient is an estimate, which would cost too
+    much. A last search along the line from each example to its image takes up the slack.
     """
-    ledger, attacks = driver.ledger, driver.attacks
+    ledger = driver.ledger
     rows = rows[ledger.distance[rows] > 0]
+    for guide in guides:
+        if not isinstance(guide, Estimated):
+            _bisect(driver, rows, guide)
+    if not ledger.classifier.stochastic:
+        for part in driver.batches(len(rows := rows[np.isfinite(ledger.distance[rows])])):
+            _line_search(driver, rows[part])
+
+
+def _bisect(driver: Driver, rows: np.ndarray, guide: Gradient) -> None:
+    """FAB is exact on smooth models and fails on others, so annealed PGD then bisects the radii."""
+    ledger, attacks = driver.ledger, driver.attacks
     targets = driver.rivals[rows, :_TARGETS].T
-    driver.run(NAME, attacks.short_fab, 8, np.tile(rows, len(targets)), 0.0, targets.ravel())
+    driver.run(NAME, attacks.short_fab(guide), 8, np.tile(rows, len(targets)), 0.0, targets.ravel())
 
     threat = ledger.threats[-1]
-    iterations = 30 if isinstance(threat, L1) else 15
     low = np.zeros(len(rows))
     for round_number in range(_ROUNDS):
         high = ledger.distance[rows]
@@ -32,12 +46,9 @@ def shrink(driver: Driver, rows: np.ndarray) -> None:
         # Trying the rival that is known to work, and any rival, by turns.
         known = (ledger.prediction[rows] != ledger.labels[rows]) & (round_number % 2 == 1)
         aims = np.where(known, ledger.prediction[rows], -1)
-        scores = driver.run(NAME, attacks.short_apgd, iterations, rows, radius, aims, round_number)
+        search = attacks.annealed(guide).on(_COURSES[round_number % 2])
+        scores = driver.run(NAME, search, 15, rows, radius, aims, round_number)
         low = np.where(np.isposinf(scores), np.minimum(low, ledger.distance[rows] / 2), radius)
-
-    if not ledger.classifier.stochastic:
-        for part in driver.batches(len(rows := rows[np.isfinite(ledger.distance[rows])])):
-            _line_search(driver, rows[part])
 
 
 def _line_search(driver: Driver, rows: np.ndarray) -> None:

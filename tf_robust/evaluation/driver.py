@@ -3,18 +3,14 @@
 import functools
 import zlib
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from tf_robust import losses
-from tf_robust.attacks import FAB, make_apgd, make_square
-from tf_robust.attacks.pgd import input_gradient
-from tf_robust.attacks.search import Search
+from tf_robust.attacks import FAB, Annealed, make_apgd, make_square
+from tf_robust.attacks.search import Search, SearchState
 from tf_robust.evaluation.ledger import Ledger
 from tf_robust.network import Classifier
-from tf_robust.runtime import parallel
+from tf_robust.network.gradients import Estimated, Gradient
 from tf_robust.threats import Threat
 
 _FIRST_CHUNK = 4
@@ -22,18 +18,40 @@ _EXPECTATION_DRAWS = 20
 
 
 class AttackSet:
-    """The attacks on one model in one norm. Each is traced when it is first used."""
+    """The attacks on one model in one norm. Each is traced when it is first used.
 
-    def __init__(self, classifier: Classifier, threat: Threat) -> None:
+    Args:
+        toward: Annealed PGD takes the labels as classes to reach.
+    """
+
+    def __init__(self, classifier: Classifier, threat: Threat, *, toward: bool = False) -> None:
         problem = (classifier.frozen, classifier.image_shape, threat)
         draws = _EXPECTATION_DRAWS if classifier.stochastic else 1
         self.apgd = make_apgd(*problem, fused=True, draws=draws)
         self.fab = FAB(*problem, fused=True)
         self.square = make_square(*problem, fused=True)
+
         # Short runs would spend longer compiling their arithmetic than it saves.
-        self.short_apgd = make_apgd(*problem, fused=False, draws=draws, scale_free=False)
-        self.short_fab = FAB(*problem, fused=False)
-        self.short_square = make_square(*problem, fused=False)
+        def annealed(guide: Gradient) -> Annealed:
+            count = 1 if isinstance(guide, Estimated) else draws
+            return Annealed(*problem, fused=False, gradient=guide, draws=count, toward=toward)
+
+        self.polish = make_square(*problem, fused=False, polishing=True)
+        self.annealed = functools.cache(annealed)
+        self.short_fab = functools.cache(lambda guide: FAB(*problem, fused=False, gradient=guide))
+
+
+class NearMisses:
+    """For each image, the flat point that has come nearest to fooling the model, and its margin."""
+
+    def __init__(self, images: np.ndarray) -> None:
+        self.points = images.reshape(len(images), -1).copy()
+        self.margins = np.full(len(images), -np.inf)
+
+    def update(self, rows: np.ndarray, state: SearchState) -> None:
+        for row, point, margin in zip(rows, state["candidate"], state["score"], strict=True):
+            if margin > self.margins[row]:
+                self.points[row], self.margins[row] = point, margin
 
 
 class Driver:
@@ -42,7 +60,7 @@ class Driver:
     Attributes:
         logits: The model's on the clean images.
         offset: The block's position in the data. With `seed`, it decides each image's noise.
-        notes: What the suites noticed along the way.
+        notes: Figures to keep beside the ledger, by name.
     """
 
     def __init__(
@@ -68,10 +86,17 @@ class Driver:
         radius: float | np.ndarray,
         targets: int | np.ndarray = -1,
         restart: int = 0,
+        *,
+        starts: np.ndarray | None = None,
+        misses: NearMisses | None = None,
     ) -> np.ndarray:
         """Runs `search` on `rows`, which may repeat with other `targets`.
 
-        Returns each one's last score: infinite where its image was broken.
+        Returns each one's outcome, which is infinite where its image was broken.
+
+        Args:
+            starts: For each image of the block, a flat point to go on from.
+            misses: Is told of the best points of the images that still stand at the end.
         """
         key = (self.seed, zlib.crc32(name.encode()), restart)
         plan = search.plan(iterations, np.random.default_rng(key))
@@ -81,12 +106,9 @@ class Driver:
             part = part[~self.ledger.within(radius[part], rows[part])]
             if len(part) == 0:
                 continue
-            problem = {
-                "images": self.ledger.images[rows[part]],
-                "labels": self.ledger.labels[rows[part]],
-                "radius": radius[part].astype(np.float32),
-                "targets": targets[part].astype(np.int32),
-            }
+            problem = self.problem(rows[part], radius[part], targets[part])
+            if starts is not None:
+                problem["start"] = starts[rows[part]]
             noise = [
                 np.random.default_rng((*key, self.offset + row, target + 2))
                 for row, target in zip(rows[part].tolist(), targets[part].tolist(), strict=True)
@@ -102,8 +124,21 @@ class Driver:
                 standing = ~self.ledger.within(radius[part], rows[part])
                 if not standing.all():
                     part, state = part[standing], {k: v[standing] for k, v in state.items()}
-            scores[part] = state["score"]
+            scores[part] = state[search.outcome]
+            if misses:
+                misses.update(rows[part], state)
         return np.where(self.ledger.within(radius, rows), np.inf, scores)
+
+    def problem(
+        self, rows: np.ndarray, radius: float | np.ndarray, targets: int | np.ndarray
+    ) -> SearchState:
+        """What a search on `rows` begins with."""
+        return {
+            "images": self.ledger.images[rows],
+            "labels": self.ledger.labels[rows],
+            "radius": np.broadcast_to(radius, len(rows)).astype(np.float32),
+            "targets": np.broadcast_to(targets, len(rows)).astype(np.int32),
+        }
 
     def craft(self, name: str, make: Callable[..., np.ndarray], rows: np.ndarray) -> np.ndarray:
         """Submits `make((images, labels), seed)` for `rows`. Returns which were misclassified."""
@@ -121,16 +156,3 @@ class Driver:
             if count
             else []
         )
-
-
-def gradient_probe(classifier: Classifier) -> parallel.Compiled:
-    """From (images, labels) to the size of each image's gradient: 0 or NaN where it is useless."""
-
-    def size(batch: Any) -> tf.Tensor:
-        images, labels = batch
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(images)
-            loss = losses.log_odds_of_error(classifier.frozen()(images), labels)
-        return tf.reduce_sum(tf.abs(input_gradient(tape, loss, images)), [1, 2, 3])
-
-    return parallel.Compiled(size)

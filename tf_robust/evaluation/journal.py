@@ -14,6 +14,8 @@ from tf_robust.evaluation.driver import Driver
 from tf_robust.ground import files
 
 _SECONDS_BETWEEN_SAVES = 10
+_LAYOUT = 2
+"""Changes with the suites, so that progress made by other attacks is never taken for theirs."""
 
 _log = logging.getLogger(__name__)
 
@@ -27,7 +29,7 @@ class Journal:
 
     def __init__(self, folder: Path | None, identity: Any, driver: Driver) -> None:
         self._driver, self.done = driver, set[str]()
-        name = hashlib.sha256(repr((files.FORMAT_VERSION, identity)).encode()).hexdigest()[:24]
+        name = hashlib.sha256(repr((_LAYOUT, identity)).encode()).hexdigest()[:24]
         self._path = folder / f"{name}.npz" if folder else None
         self._saved_at = time.monotonic()
         if self._path and self._path.exists():

@@ -20,6 +20,9 @@ class Ledger:
     pixel box and within that radius, measured in float64, and the model itself misclassifies it
     in float32. Every radius reads the same examples, so a larger one can never score higher.
 
+    Args:
+        toward: The `labels` are classes to reach, so an example must be classified as its label.
+
     Attributes:
         distance: To the nearest example: 0 for an image that is wrong as it is, or else infinity.
         broken_by: For each threat and image, the first attack to break it, or "".
@@ -32,41 +35,43 @@ class Ledger:
         images: np.ndarray,
         labels: np.ndarray,
         predictions: np.ndarray,
+        *,
+        toward: bool = False,
     ) -> None:
         self.classifier = classifier
         self.threats = threats
         self.images = images
         self.labels = labels
-        self.distance = np.where(predictions == labels, np.inf, 0.0)
+        self._toward = toward
+        self._draws = _STOCHASTIC_DRAWS if classifier.stochastic else 1
+        fooled = (predictions == labels) == toward
+        self.distance = np.where(fooled, 0.0, np.inf)
         self.adversarial = images.copy()
         self.prediction = predictions.copy()
         self.broken_by = np.full((len(threats), len(labels)), "", "U64")
-        self.broken_by[:, predictions != labels] = MISCLASSIFIED
+        self.broken_by[:, fooled] = MISCLASSIFIED
 
     def within(
         self, radius: float | np.ndarray, rows: np.ndarray | slice = slice(None)
     ) -> np.ndarray:
-        """Which of `rows` are broken at `radius`, allowing for float32's rounding of each pixel."""
-        rounding = 2.0**-23 * self.threats[0].diameter(self.images.shape[1:])
-        return np.asarray(self.distance[rows] <= radius * (1 + 1e-5) + rounding)
+        """Which of `rows` are broken at `radius`."""
+        return np.asarray(self.distance[rows] <= self._allowed(radius))
 
     def survivors(self, threat: Threat) -> np.ndarray:
         return np.flatnonzero(~self.within(threat.epsilon))
 
     def submit(self, rows: np.ndarray, proposals: np.ndarray, attack: str) -> np.ndarray:
         """Records the `proposals` that hold up, and returns which of them were misclassified."""
-        flat = proposals.reshape(len(rows), -1)
-        proposals = flat.reshape(-1, *self.images.shape[1:])
-        in_box = (flat.min(1) >= 0) & (flat.max(1) <= 1)
-        moves = flat.astype(np.float64) - self.images[rows].reshape(flat.shape)
-        distance = np.linalg.norm(moves, self.threats[0].order, axis=1)
-        prediction = self.labels[rows]
+        proposals = proposals.reshape(-1, *self.images.shape[1:])
+        distance = self._distances(rows, proposals)
+        prediction, wrong = self.labels[rows], np.zeros(len(rows), bool)
         # A stochastic model has to withstand several draws, which errs on the side of caution.
-        for _ in range(_STOCHASTIC_DRAWS if self.classifier.stochastic else 1):
+        for _ in range(self._draws):
             logits = self.classifier.logits(proposals)
             answer = np.where(np.isnan(logits).any(1), -1, logits.argmax(1))
-            prediction = np.where(prediction == self.labels[rows], answer, prediction)
-        wrong: np.ndarray = in_box & (prediction != self.labels[rows])
+            prediction = np.where(wrong, prediction, answer)
+            wrong = (prediction == self.labels[rows]) == self._toward
+        wrong &= np.isfinite(distance)
         for index in np.flatnonzero(wrong):
             if distance[index] < self.distance[row := rows[index]]:
                 self.distance[row], self.prediction[row] = distance[index], prediction[index]
@@ -74,6 +79,32 @@ class Ledger:
         for names, threat in zip(self.broken_by, self.threats, strict=True):
             names[(names == "") & self.within(threat.epsilon)] = attack
         return wrong
+
+    def depth(self, rows: np.ndarray, proposals: np.ndarray, threat: Threat) -> np.ndarray:
+        """The margin by which each of `proposals` fools the model, less what rounding could undo.
+
+        It is the least of all draws, and minus infinity outside `threat`. Nothing is recorded.
+        """
+        own = np.arange(self.classifier.class_count) == self.labels[rows, None]
+        depth = np.where(self._distances(rows, proposals) <= self._allowed(threat.epsilon), 1, -1)
+        depth = depth * np.inf
+        for _ in range(self._draws):
+            logits = self.classifier.logits(proposals)
+            margin = np.where(own, -np.inf, logits).max(1) - logits[own]
+            margin = (-margin if self._toward else margin) - 1e-5 * np.abs(logits).max(1)
+            depth = np.minimum(depth, np.where(np.isnan(margin), -np.inf, margin))
+        return np.asarray(depth)
+
+    def _distances(self, rows: np.ndarray, proposals: np.ndarray) -> np.ndarray:
+        """Each proposal's distance from its image, which is infinite outside the pixel box."""
+        flat = proposals.reshape(len(rows), -1)
+        moves = flat.astype(np.float64) - self.images[rows].reshape(flat.shape)
+        in_box = (flat.min(1) >= 0) & (flat.max(1) <= 1)
+        return np.where(in_box, np.linalg.norm(moves, self.threats[0].order, axis=1), np.inf)
+
+    def _allowed(self, radius: float | np.ndarray) -> float | np.ndarray:
+        """`radius`, with room for float32's rounding of each pixel."""
+        return radius * (1 + 1e-5) + 2.0**-23 * self.threats[0].diameter(self.images.shape[1:])
 
     def get_state(self) -> dict[str, np.ndarray]:
         touched = np.isfinite(self.distance) & (self.distance > 0)

@@ -11,15 +11,12 @@ import numpy as np
 from tf_robust import data
 from tf_robust.data.pool import Pool
 from tf_robust.evaluation import cautions, corrupted, transfer
-from tf_robust.evaluation.driver import gradient_probe
 from tf_robust.evaluation.results import Results, ThreatResult
 from tf_robust.evaluation.suite_run import Progress, SuiteRun, check_suite
 from tf_robust.ground import files
 from tf_robust.ground.errors import InputError
 from tf_robust.network import Classifier, OpenedModel
 from tf_robust.threats import Threat
-
-_PROBED_IMAGES = 256
 
 
 def evaluate(
@@ -47,15 +44,16 @@ def evaluate(
         images: An array, a `tf.data.Dataset` with labels, or anything that `--data` takes.
         labels: Class indices, for an array of images.
         threats: One threat or several, in any norms.
-        suite: "standard" is AutoAttack. "fast" comes close to it in a fraction of the time.
+        suite: "standard" is AutoAttack. "fast" is as strong in a fraction of the time.
             "pgd" is PGD-20, only for comparing with papers.
-        pixels: What the model expects: "0-1", "0-255", "signed", "imagenet" or "caffe". By
-            default "0-1", or "0-255" for a Keras model that scales its input down itself.
-        limit: Use only the first so many images of each dataset.
+        pixels: What the model expects, as `--pixels` takes it. By default it is found out, and
+            `Results.convention` says how.
+        limit: Use only so many images of each dataset: the first, or a sample of every class if
+            the dataset is sorted by class.
         shifts: Other labelled datasets by name, each given as `images` is or as a pair of arrays.
         corruptions: True corrupts the images in 15 ways. A folder is read as CIFAR-10-C.
         sources: Models to craft black-box examples on.
-        distances: Find the smallest adversarial distance of all images, or the first so many.
+        distances: Find the smallest adversarial distance of all images, or of a sample of so many.
         keep_adversarial: Return the adversarial examples too.
         progress_folder: Where to keep progress, so that the same call resumes if interrupted.
     """
@@ -65,10 +63,8 @@ def evaluate(
         )
     threats = list(dict.fromkeys([threats] if isinstance(threats, Threat) else threats))
     check_suite(suite)
-    opened = OpenedModel.of(model, pixels)
-    pool = _open(images, labels, opened.image_shape, limit)
-    opened = opened.settled(pool)
-    classifier, pool = opened.classifier(pool.image_shape), opened.aligned(pool)
+    opened, pool = open_both(model, images, labels, pixels, limit)
+    classifier = opened.classifier(pool.image_shape)
     shifted = {
         name: opened.aligned(_open(source, None, pool.image_shape, limit))
         for name, source in (shifts or {}).items()
@@ -86,9 +82,12 @@ def evaluate(
         pool.require_labels(),
         logits.argmax(1),
         shifts={name: _hits(classifier, other) for name, other in shifted.items()},
+        warnings=list(opened.convention.warnings),
         paths=pool.paths,
+        convention=opened.convention.to_dict(),
+        notes=[str(opened.convention)],
     )
-    results.warnings.extend(cautions.about_data(results))
+    results.warnings.extend(cautions.about_data(results, opened.convention))
     for done, (source, kind, severities) in enumerate(corrupted_sets):
         on_progress(f"corruption: {kind}", done / len(corrupted_sets))
         accuracies = [float(_hits(classifier, make()).mean()) for make in severities]
@@ -97,26 +96,28 @@ def evaluate(
     if not threats:
         return results
 
-    probed = pool.first(min(_PROBED_IMAGES, classifier.batch_size))
-    sizes = gradient_probe(classifier)((probed.floats(), probed.labels))
-    results.warnings.extend(cautions.about_model(classifier, suite, sizes))
-    suite_run = SuiteRun(
-        classifier,
-        pool,
-        logits,
-        suite,
-        seed,
-        crafting,
-        distance_count=len(pool) if distances is True else int(distances),
-        keep_adversarial=keep_adversarial,
-        blind=not (np.isfinite(sizes) & (sizes > 0)).all(),
-        folder=Path(progress_folder) if progress_folder else None,
+    results.warnings.extend(cautions.about_model(classifier, suite))
+    count = len(pool) if distances is True else int(distances)
+    sample = pool.sample_rows(count) if count else np.zeros(0, int)
+    folder = Path(progress_folder) if progress_folder else None
+    run = SuiteRun(
+        classifier, pool, logits, suite, seed, crafting, sample, keep_adversarial, folder
     )
-    return _attacked(results, suite_run, threats, on_progress)
+    return _attacked(results, run, threats, on_progress)
+
+
+def open_both(
+    model: Any, images: Any, labels: Any, pixels: str | None, limit: int | None = None
+) -> tuple[OpenedModel, Pool]:
+    """The model with its conventions settled, and the images in its size and its class order."""
+    opened = OpenedModel.of(model, pixels)
+    pool = _open(images, labels, opened.image_shape, limit)
+    opened = opened.settled(pool)
+    return opened, opened.aligned(pool)
 
 
 def _attacked(
-    results: Results, suite_run: SuiteRun, threats: list[Threat], on_progress: Progress
+    results: Results, run: SuiteRun, threats: list[Threat], on_progress: Progress
 ) -> Results:
     norms = list(dict.fromkeys(threat.norm for threat in threats))
     outcomes: dict[Threat, ThreatResult] = {}
@@ -125,15 +126,15 @@ def _attacked(
         def tell(doing: str, share: float, done: int = done) -> None:
             on_progress(doing, (done + share) / len(norms))
 
-        found, nearest = suite_run.run([threat for threat in threats if threat.norm == norm], tell)
+        found, nearest = run.run([threat for threat in threats if threat.norm == norm], tell)
         outcomes |= {result.threat: result for result in found}
         if len(nearest):
             results.distances[norm] = nearest
-    for threat in threats:
-        results.warnings.extend(
-            cautions.about_attacks(outcomes[threat], threat in suite_run.escalated)
-        )
-    return dataclasses.replace(results, threats=[outcomes[threat] for threat in threats])
+    ordered = [outcomes[threat] for threat in threats]
+    warnings = (warning for result in ordered for warning in cautions.about_attacks(result))
+    results.warnings.extend(dict.fromkeys(warnings))
+    results.notes.extend(note for result in ordered for note in cautions.about_examples(result))
+    return dataclasses.replace(results, threats=ordered, distance_rows=run.distance_rows)
 
 
 def _open(source: Any, labels: Any, shape: tuple[int, ...] | None, limit: int | None) -> Pool:

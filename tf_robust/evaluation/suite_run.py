@@ -3,19 +3,21 @@
 import collections
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tf_robust.data import storage
 from tf_robust.data.pool import Pool
-from tf_robust.evaluation import distances, suites, transfer
+from tf_robust.evaluation import distances, examples, transfer
+from tf_robust.evaluation.audit import Audit, Auditor
 from tf_robust.evaluation.driver import AttackSet, Driver
 from tf_robust.evaluation.journal import Journal
 from tf_robust.evaluation.ledger import Ledger
 from tf_robust.evaluation.results import Example, ThreatResult
+from tf_robust.evaluation.suites import Step, Suite
 from tf_robust.ground.errors import InputError
 from tf_robust.network import Classifier
 from tf_robust.runtime import parallel
@@ -26,6 +28,7 @@ Progress = Callable[[str, float], None]
 
 _BLOCK_PIXELS = 1 << 24
 _GALLERY = 8
+_AUDITED = (8, 32)
 _TRANSFERRED = "transferred"
 
 
@@ -34,15 +37,27 @@ def check_suite(suite: str) -> None:
         raise InputError(f"The suite must be standard, fast or pgd, not {suite!r}.")
 
 
+def blocks(pool: Pool) -> Iterator[np.ndarray]:
+    """The rows of `pool` in blocks that are attacked one after another."""
+    return pool.chunks(storage.rows_per_chunk(pool.image_shape, _BLOCK_PIXELS))
+
+
+def audits_of(classifier: Classifier, pool: Pool, threats: Sequence[Threat]) -> dict[Threat, Audit]:
+    """Audits the gradient once for each threat, on images from all over `pool`."""
+    count = min(int(np.clip(classifier.batch_size // 16, *_AUDITED)), len(pool))
+    rows = np.sort(np.random.default_rng(0).choice(len(pool), count, replace=False))
+    auditor = Auditor(classifier, pool.floats(rows))
+    return {threat: auditor(threat) for threat in threats}
+
+
 @dataclasses.dataclass
 class SuiteRun:
     """The settings of an evaluation, and the clean `logits` of its `pool`.
 
     Attributes:
         sources: By name, the losses whose PGD examples are tried on the model.
-        distance_count: How many of the first images get a search for their smallest distance.
-        blind: Gradients are known to be useless on some images, so `fast` escalates at once.
-        escalated: Filled with the threats at which `fast` escalated.
+        distance_rows: The images that get a search for their smallest distance.
+        folder: Where progress is kept.
     """
 
     classifier: Classifier
@@ -50,76 +65,62 @@ class SuiteRun:
     logits: np.ndarray
     suite: str
     seed: int
-    sources: dict[str, transfer.LossMaker]
-    distance_count: int
-    keep_adversarial: bool
-    blind: bool
-    folder: Path | None
-    escalated: set[Threat] = dataclasses.field(default_factory=set)
+    sources: Mapping[str, transfer.LossMaker] = dataclasses.field(default_factory=dict)
+    distance_rows: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, int))
+    keep_adversarial: bool = False
+    folder: Path | None = None
 
     def run(
         self, threats: Sequence[Threat], tell: Progress
     ) -> tuple[list[ThreatResult], np.ndarray]:
-        """The results for `threats` of one norm, and the first images' distances."""
+        """The results for `threats` of one norm, and the distances of `distance_rows`."""
         threats = sorted(threats, key=lambda threat: threat.epsilon)
+        audits = audits_of(self.classifier, self.pool, threats)
         attacks = AttackSet(self.classifier, threats[0])
         losses = {**self.sources, "": transfer.cross_entropy_of(self.classifier)}
         crafters = {
-            (name, threat): transfer.crafter(loss, threat)
-            for name, loss in losses.items()
+            threat: {name: transfer.crafter(loss, threat) for name, loss in losses.items()}
             for threat in threats
         }
         identity = self._identity(threats) if self.folder else None
         parts: dict[Threat, list[ThreatResult]] = collections.defaultdict(list)
         found = []
-
-        def announce(rows: np.ndarray, threat: Threat, name: str, share: float) -> None:
-            share = (threats.index(threat) + share) / len(threats)
-            tell(f"{threat} {name}", (rows[0] + share * len(rows)) / len(self.pool))
-
-        for rows in self.pool.chunks(storage.rows_per_chunk(self.pool.image_shape, _BLOCK_PIXELS)):
+        for rows in blocks(self.pool):
             labels, logits = self.pool.require_labels()[rows], self.logits[rows]
             ledger = Ledger(
                 self.classifier, threats, self.pool.floats(rows), labels, logits.argmax(1)
             )
             driver = Driver(ledger, attacks, logits, int(rows[0]), self.seed)
             journal = Journal(self.folder, (identity, int(rows[0])), driver)
-            for threat, (name, share, work) in self._stages(driver, crafters):
-                if (stage := f"{threat.epsilon} {name}") not in journal.done:
-                    announce(rows, threat, name, share)
-                    for part in work() or ():
-                        announce(rows, threat, *part)
-                    journal.finish(stage)
-            journal.save()
+            steps = [
+                (threat, step)
+                for threat in threats
+                for step in self._steps(driver, threat, audits[threat], crafters[threat])
+            ]
+            for doing, share in _worked_through(steps, journal):
+                tell(doing, (rows[0] + share * len(rows)) / len(self.pool))
             for threat, names in zip(threats, ledger.broken_by, strict=True):
-                parts[threat].append(self._block_result(driver, threat, names))
+                parts[threat].append(self._block_result(driver, threat, audits[threat], names))
             found.append(ledger.distance)
-        return [_merged(parts[t]) for t in threats], np.concatenate(found)[: self.distance_count]
+        return [_merged(parts[t]) for t in threats], np.concatenate(found)[self.distance_rows]
 
-    def _stages(
-        self, driver: Driver, crafters: dict[tuple[str, Threat], parallel.Compiled]
-    ) -> Iterator[tuple[Threat, suites.Step]]:
-        for threat in driver.ledger.threats:
-            if self.blind:
-                driver.notes[f"{suites.ESCALATED} {threat}"] = 1
-            if self.suite == "pgd":
-                pgd = functools.partial(_pgd, driver, threat, crafters["", threat])
-                yield threat, suites.Step("PGD-20", 0, pgd)
-            else:
-                suite = suites.standard if self.suite == "standard" else suites.fast
-                yield from zip(itertools.repeat(threat), suite(driver, threat))
-            for name in self.sources:
-                work = functools.partial(_transfer, driver, name, threat, crafters[name, threat])
-                yield threat, suites.Step(f"transfer from {name}", 1, work)
-        rows = np.arange(min(self.distance_count - driver.offset, len(driver.logits)))
-        if len(rows):
-            work = functools.partial(distances.shrink, driver, rows)
-            yield driver.ledger.threats[-1], suites.Step(distances.NAME, 1, work)
+    def _steps(
+        self, driver: Driver, threat: Threat, audit: Audit, crafters: dict[str, parallel.Compiled]
+    ) -> Iterator[Step]:
+        yield from Suite(self.suite, self.classifier, audit).steps(driver, threat, crafters[""])
+        for name in self.sources:
+            work = functools.partial(_transfer, driver, name, threat, crafters[name])
+            yield Step(f"transfer from {name}", 0.2, work)
+        rows = self.distance_rows - driver.offset
+        rows = rows[(rows >= 0) & (rows < len(driver.logits))]
+        if len(rows) and threat == driver.ledger.threats[-1]:
+            work = functools.partial(distances.shrink, driver, rows, audit.guides)
+            yield Step(distances.NAME, len(rows) / len(driver.logits), work)
 
-    def _block_result(self, driver: Driver, threat: Threat, broken_by: np.ndarray) -> ThreatResult:
+    def _block_result(
+        self, driver: Driver, threat: Threat, audit: Audit, broken_by: np.ndarray
+    ) -> ThreatResult:
         ledger = driver.ledger
-        if self.suite == "fast" and f"{suites.ESCALATED} {threat}" in driver.notes:
-            self.escalated.add(threat)
         broken = np.flatnonzero((broken_by != "") & (ledger.distance > 0))
         gallery = [
             Example(
@@ -131,27 +132,39 @@ class SuiteRun:
             )
             for row in broken[:_GALLERY].tolist()
         ]
-        adversarial = None
+        adversarial = hold = None
         if self.keep_adversarial:
-            adversarial = np.where(
-                (broken_by != "")[:, None, None, None], ledger.adversarial, ledger.images
-            )
-        transfers = {name: driver.notes[f"{_TRANSFERRED} {threat} {name}"] for name in self.sources}
+            adversarial, hold = examples.deepened(driver, threat, audit.guides)
         return ThreatResult(
-            threat, self.suite, self._attack_name(), broken_by, transfers, gallery, adversarial
+            threat,
+            self.suite,
+            Suite(self.suite, self.classifier, audit).title,
+            broken_by,
+            {name: driver.notes[f"{_TRANSFERRED} {threat} {name}"] for name in self.sources},
+            gallery,
+            adversarial,
+            hold,
+            gradient_fault=audit.fault,
+            trusted=audit.trusted,
         )
 
-    def _attack_name(self) -> str:
-        autoattack = "AutoAttack, randomised" if self.classifier.stochastic else "AutoAttack"
-        return {"standard": autoattack, "fast": "fast suite", "pgd": "PGD-20"}[self.suite]
-
     def _identity(self, threats: Sequence[Threat]) -> tuple[object, ...]:
-        settings = (self.suite, self.seed, sorted(self.sources), self.distance_count)
+        settings = (self.suite, self.seed, sorted(self.sources), len(self.distance_rows))
         return self.classifier.digest(), self.pool.digest(), threats, settings
 
 
-def _pgd(driver: Driver, threat: Threat, make: Callable[..., np.ndarray]) -> None:
-    driver.craft("PGD-20", make, driver.ledger.survivors(threat))
+def _worked_through(
+    steps: list[tuple[Threat, Step]], journal: Journal
+) -> Iterator[tuple[str, float]]:
+    """Does the steps that are not done yet. It yields what runs and the share that is done."""
+    costs = np.cumsum([0, *(step.cost for _, step in steps)])
+    for (threat, step), before in zip(steps, costs, strict=False):
+        if (key := f"{threat.epsilon} {step.name}") not in journal.done:
+            yield f"{threat} {step.name}", before / costs[-1]
+            for share in step.work() or ():
+                yield f"{threat} {step.name}", (before + share * step.cost) / costs[-1]
+            journal.finish(key)
+    journal.save()
 
 
 def _transfer(driver: Driver, source: str, threat: Threat, make: Callable[..., np.ndarray]) -> None:
@@ -162,14 +175,19 @@ def _transfer(driver: Driver, source: str, threat: Threat, make: Callable[..., n
 
 def _merged(parts: list[ThreatResult]) -> ThreatResult:
     sizes = [len(part.broken_by) for part in parts]
-    adversarial = [part.adversarial for part in parts if part.adversarial is not None]
+
+    def joined(field: str) -> Any:
+        arrays = [getattr(part, field) for part in parts]
+        return None if arrays[0] is None else np.concatenate(arrays)
+
     return dataclasses.replace(
         parts[0],
-        broken_by=np.concatenate([part.broken_by for part in parts]),
+        broken_by=joined("broken_by"),
         transfers={
             name: float(np.average([part.transfers[name] for part in parts], weights=sizes))
             for name in parts[0].transfers
         },
         gallery=[example for part in parts for example in part.gallery][:_GALLERY],
-        adversarial=np.concatenate(adversarial) if adversarial else None,
+        adversarial=joined("adversarial"),
+        holds_in_8_bits=joined("holds_in_8_bits"),
     )

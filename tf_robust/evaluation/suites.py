@@ -8,108 +8,102 @@ import numpy as np
 
 from tf_robust.attacks.apgd import CROSS_ENTROPY, DLR
 from tf_robust.attacks.search import Search
+from tf_robust.evaluation import rounds
+from tf_robust.evaluation.audit import Audit
 from tf_robust.evaluation.driver import Driver
+from tf_robust.network import Classifier
+from tf_robust.network.gradients import Own
 from tf_robust.threats import L1, Threat
 
 SQUARE = "Square"
-ESCALATED = "escalated"
-"""The note that gradients have been found useless or masked at a threat."""
+PGD20 = "PGD-20"
 
 _TARGETS = 9
-_NEAR = 0.6
-_CROSS_CHECKED = 32
+_QUERIES = 5000
 
 
 class Step(NamedTuple):
-    """A piece of `work` whose `name` is unique in its suite. An evaluation resumes between stages.
+    """A piece of `work` whose `name` is unique in its suite. An evaluation resumes between steps.
 
     Attributes:
-        share: Roughly how much of the suite is done when this starts.
-        work: If it is long, a generator of the name and share of each part that it starts.
+        cost: Roughly how long it takes, where 100 iterations of APGD count as 1.
+        work: If it is long, a generator of the share of it that is done.
     """
 
     name: str
-    share: float
-    work: Callable[[], Iterator[tuple[str, float]] | None]
+    cost: float
+    work: Callable[[], Iterator[float] | None]
 
 
-def standard(driver: Driver, threat: Threat) -> Iterator[Step]:
-    """AutoAttack (Croce and Hein 2020), or its randomised version for a stochastic model."""
-    attacks, ledger = driver.attacks, driver.ledger
-    sparse = isinstance(threat, L1)
-    targets = min(_TARGETS, ledger.classifier.class_count - 1)
+class Suite:
+    """The attacks that a suite's `name` stands for, once the gradient has had its `audit`.
 
-    def attack(name: str, search: Search, iterations: int, aim: int, restart: int) -> None:
-        rows = ledger.survivors(threat)
-        classes = driver.rivals[rows, aim] if aim >= 0 else aim
-        driver.run(name, search, iterations, rows, threat.epsilon, classes, restart)
-
-    # Each run: the attack, its length, a loss or the rank of its target class, and its number.
-    runs = [("APGD-CE", attacks.apgd, 100, CROSS_ENTROPY, 0)]
-    if ledger.classifier.stochastic:
-        runs += [("APGD-DLR", attacks.apgd, 100, DLR, 0)]
-        if f"{ESCALATED} {threat}" in driver.notes:
-            runs += [(SQUARE, attacks.square, 5000, CROSS_ENTROPY, 0)]
-    else:
-        runs += [("APGD-CE", attacks.apgd, 100, CROSS_ENTROPY, n) for n in range(1, 5) if sparse]
-        runs += [
-            ("APGD-T", attacks.apgd, 100, n, n)
-            for n in range(min(targets, 5) if sparse else targets)
-        ]
-        runs += [("FAB-T", attacks.fab, 100, n, n) for n in range(targets)]
-        runs += [(SQUARE, attacks.square, 5000, CROSS_ENTROPY, 0)]
-    costs = np.cumsum([0, *(10 if run[0] == SQUARE else 1 for run in runs)])
-    for run, cost in zip(runs, costs, strict=False):
-        yield Step(f"{run[0]} {run[-1] + 1}", cost / costs[-1], functools.partial(attack, *run))
-
-
-def fast(driver: Driver, threat: Threat) -> Iterator[Step]:
-    """Short attacks on every image, and long ones only on those that came close to falling.
-
-    A gradient-free attack then cross-checks them. If they prove unreliable, `standard` follows.
+    Attributes:
+        title: What runs, in words.
     """
-    yield Step("screening", 0, functools.partial(_screen, driver, threat))
-    if f"{ESCALATED} {threat}" in driver.notes:
-        yield from standard(driver, threat)
 
-
-def _screen(driver: Driver, threat: Threat) -> Iterator[tuple[str, float]]:
-    ledger, attacks = driver.ledger, driver.attacks
-    short = 30 if isinstance(threat, L1) else 12
-    lead = driver.logits[np.arange(len(ledger.labels)), ledger.labels, None] - driver.logits
-    gap = np.take_along_axis(lead, driver.rivals[:, :1], 1)[:, 0] + 1e-12
-    # For each image and rival, and in a last column for any rival: the share of the clean margin
-    # that no attack has yet taken. It says how near they came, whatever the logits' scale.
-    aims = np.column_stack([driver.rivals[:, :_TARGETS], np.full(len(gap), CROSS_ENTROPY)])
-    left = np.full(aims.shape, np.inf)
-
-    def attack(name: str, iterations: int, chosen: np.ndarray) -> None:
-        rows, columns = np.nonzero(chosen & ~ledger.within(threat.epsilon)[:, None])
-        margins = driver.run(
-            name, attacks.short_apgd, iterations, rows, threat.epsilon, aims[rows, columns]
+    def __init__(self, name: str, classifier: Classifier, audit: Audit) -> None:
+        # Without a gradient of the model's own, neither APGD nor PGD-20 can run.
+        self._base = name if audit.differentiable else "fast"
+        self._guides = audit.guides if audit.fault or self._base == "fast" else ()
+        if self._base == "standard":
+            self._guides = tuple(guide for guide in self._guides if guide != Own())
+        has_square = self._base == "standard" and not classifier.stochastic
+        self._adds_square = not has_square and (
+            not audit.exact or (name == "standard" and bool(audit.fault))
         )
-        left[rows, columns] = np.minimum(left[rows, columns], -margins / gap[rows])
-        left[ledger.within(threat.epsilon)] = np.inf
+        autoattack = "AutoAttack, randomised" if classifier.stochastic else "AutoAttack"
+        parts = [{"standard": autoattack, "fast": "fast suite", "pgd": PGD20}[self._base]]
+        if others := [guide.name for guide in self._guides if audit.fault and guide != Own()]:
+            parts.append(f"{' and '.join(others)} gradients")
+        self.title = " + ".join([*parts, *[SQUARE] * self._adds_square])
 
-    targeted, likeliest = aims >= 0, np.arange(aims.shape[1]) < 3
-    attack("short APGD-CE", short, ~targeted)
-    yield "short APGD-T", 0.12
-    attack("short APGD-T", short, targeted & likeliest)
-    attack("short APGD-T", short, targeted & ~likeliest & (left.min(1, keepdims=True) < _NEAR))
-    standing = len(ledger.survivors(threat))
-    yield "long APGD", 0.5
-    attack(
-        "long APGD", 100, left <= np.sort(left, None)[min(max(standing // 2, 16), left.size - 1)]
-    )
-    late = standing - len(ledger.survivors(threat))
+    def steps(
+        self, driver: Driver, threat: Threat, pgd20: Callable[..., np.ndarray]
+    ) -> Iterator[Step]:
+        """The suite's own attacks, and then those that the audit calls for."""
 
-    yield SQUARE, 0.9
-    rows = ledger.survivors(threat)
-    rows = rows[np.argsort(left[rows].min(1), kind="stable")[:_CROSS_CHECKED]]
-    outdone = False
-    if not ledger.classifier.stochastic:
-        margins = driver.run(SQUARE, attacks.short_square, 200, rows, threat.epsilon)
-        outdone = bool((-margins / gap[rows] <= left[rows].min(1)).any())
-    # Where gradients are sound, guessing never matches them, and more steps add next to nothing.
-    if outdone or late > max(4, 0.015 * standing):
-        driver.notes[f"{ESCALATED} {threat}"] = 1
+        def run_pgd20() -> None:
+            driver.craft(PGD20, pgd20, driver.ledger.survivors(threat))
+
+        if self._base == "pgd":
+            yield Step(PGD20, 0.2, run_pgd20)
+        if self._base == "standard":
+            yield from _autoattack(driver, threat)
+        for guide in self._guides:
+            work = functools.partial(rounds.search, driver, threat, guide)
+            yield Step(f"{rounds.NAME}, {guide.name} gradient", 2, work)
+        if self._adds_square:
+            yield _step(driver, threat, SQUARE, driver.attacks.square, _QUERIES, CROSS_ENTROPY, 0)
+
+
+def _autoattack(driver: Driver, threat: Threat) -> Iterator[Step]:
+    """AutoAttack (Croce and Hein 2020), or its randomised version for a stochastic model."""
+    attacks, classifier = driver.attacks, driver.ledger.classifier
+    step = functools.partial(_step, driver, threat)
+    sparse = isinstance(threat, L1)
+    targets = min(_TARGETS, classifier.class_count - 1)
+    yield step("APGD-CE", attacks.apgd, 100, CROSS_ENTROPY, 0)
+    if classifier.stochastic:
+        yield step("APGD-DLR", attacks.apgd, 100, DLR, 0)
+        return
+    for restart in range(1, 5 if sparse else 1):
+        yield step("APGD-CE", attacks.apgd, 100, CROSS_ENTROPY, restart)
+    for rank in range(min(targets, 5) if sparse else targets):
+        yield step("APGD-T", attacks.apgd, 100, rank, rank)
+    for rank in range(targets):
+        yield step("FAB-T", attacks.fab, 100, rank, rank)
+    yield step(SQUARE, attacks.square, _QUERIES, CROSS_ENTROPY, 0)
+
+
+def _step(
+    driver: Driver, threat: Threat, name: str, search: Search, length: int, aim: int, restart: int
+) -> Step:
+    """One run of an attack. `aim` is an untargeted loss, or the rank of the target class."""
+
+    def work() -> None:
+        rows = driver.ledger.survivors(threat)
+        classes = driver.rivals[rows, aim] if aim >= 0 else aim
+        driver.run(name, search, length, rows, threat.epsilon, classes, restart)
+
+    return Step(f"{name} {restart + 1}", 10 if name == SQUARE else 1, work)

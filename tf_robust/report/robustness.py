@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from tf_robust.data.listing import readable
 from tf_robust.evaluation.corrupted import REGENERATED
-from tf_robust.evaluation.results import Results, ThreatResult, interval, slug
+from tf_robust.evaluation.results import UNKNOWN, Results, ThreatResult, interval, slug
 from tf_robust.ground import files
 from tf_robust.report.blocks import Card, Section, Share, Strip, Table, write_page
 from tf_robust.report.charts import radius_chart
@@ -51,6 +51,7 @@ def write_report(
                 "image": result.adversarial,
                 "label": results.labels,
                 "broken": ~result.robust,
+                "holds_in_8_bits": np.asarray(result.holds_in_8_bits),
             }
             arrays[_adversarial_file(result.threat)] = content
     for name, content in arrays.items():
@@ -91,8 +92,17 @@ def _cards(results: Results) -> list[Card]:
             label, f"{hits.mean():.1%}", f"{low:.1%} to {high:.1%} · {len(hits):,} images{how}"
         )
 
-    robust = [card(f"Robust at {t.threat}", t.robust, f" · {t.attack}") for t in results.threats]
+    robust = [
+        card(f"Robust at {t.threat}", t.robust, f" · {t.attack}")
+        if t.known
+        else Card(f"Robust at {t.threat}", UNKNOWN, f"at most {t.at_most:.1%} · {t.attack}")
+        for t in results.threats
+    ]
     return [card("Clean accuracy", results.correct, ""), *robust]
+
+
+def _cell(accuracy: float | None) -> str | Share:
+    return UNKNOWN if accuracy is None else Share(accuracy)
 
 
 def _summary(results: Results, before: Results | None) -> Section:
@@ -100,7 +110,7 @@ def _summary(results: Results, before: Results | None) -> Section:
         [
             name,
             how,
-            Share(accuracy),
+            _cell(accuracy),
             "{:.1%} to {:.1%}".format(*bounds) if bounds else "",
             f"{count:,}" if count else "",
         ]
@@ -110,7 +120,7 @@ def _summary(results: Results, before: Results | None) -> Section:
     if before:
         headings[2:3] = ["Before training", "After training"]
         for row, earlier in zip(rows, before.summary(), strict=True):
-            row.insert(2, Share(earlier[2]))
+            row.insert(2, _cell(earlier.accuracy))
     text = (
         "An image is robust if it is classified correctly and no attack found a way to change "
         "that. A stronger attack can only lower the figure. Intervals cover the choice of images."
@@ -122,6 +132,8 @@ def _under_attack(results: Results) -> Iterator[Section]:
     charts = []
     for norm, distances in results.distances.items():
         threats = [result for result in results.threats if result.threat.norm == norm]
+        if not all(result.known for result in threats):
+            continue
         draw = functools.partial(_draw_curve, distances, threats)
         first = threats[0].threat
         charts.append(radius_chart(f"Accuracy under {first.symbol} attack", first, draw))
@@ -139,7 +151,8 @@ def _under_attack(results: Results) -> Iterator[Section]:
         for name, removed in result.removed.items():
             left -= removed
             rows.append([name, f"{removed:,}", Share(left / count)])
-        tables.append(Table([str(result.threat), "Images removed", "Accuracy left"], rows))  # type: ignore[arg-type]
+        last = "Accuracy left" if result.known else "Not broken"
+        tables.append(Table([str(result.threat), "Images removed", last], rows))  # type: ignore[arg-type]
     if tables:
         text = "An image counts for the first attack that broke it. The largest counts come first."
         yield Section("What each attack removed", text, tables)
@@ -150,7 +163,7 @@ def _draw_curve(distances: np.ndarray, threats: list[ThreatResult], axes: Axes) 
     standing = (distances[:, None] > radii * (1 + 1e-4)).mean(0)
     axes.plot(radii, standing, label=f"upper bound, {len(distances):,} images")
     bounds = np.array([interval(result.robust) for result in threats]).T
-    values = np.array([result.robust_accuracy for result in threats])
+    values = np.array([result.at_most for result in threats])
     points = [result.threat.epsilon for result in threats]
     axes.errorbar(
         points, values, np.abs(bounds - values), fmt="o", capsize=3, label=threats[0].attack
@@ -163,7 +176,8 @@ def _by_class(results: Results, before: Results | None) -> Section:
     columns = [(f"Clean{when}", side.by_class(side.correct)) for when, side in sides.items()]
     for threats in zip(*(side.threats for side in sides.values()), strict=True):
         for when, result in zip(sides, threats, strict=True):
-            columns.append((f"{result.threat}{when}", results.by_class(result.robust)))
+            if result.known:
+                columns.append((f"{result.threat}{when}", results.by_class(result.robust)))
     counts = np.bincount(results.labels, minlength=len(results.classes))
     rows: list[list[str | Share]] = [
         [name, f"{counts[index]:,}", *(Share(column[index] or 0.0) for _, column in columns)]
