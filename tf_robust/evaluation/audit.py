@@ -7,6 +7,7 @@ one image to another, and so notices jumps that no small move happens to cross.
 
 import dataclasses
 import functools
+import itertools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -18,16 +19,25 @@ from tf_robust.network import Classifier, LogitsFn
 from tf_robust.network.gradients import Estimated, Gradient, Own, Repaired
 from tf_robust.network.gradients_trace import Trace
 from tf_robust.runtime import parallel
-from tf_robust.threats import Threat
+from tf_robust.threats import Linf, Threat
 
 LARGEST_ESTIMATED = 4096
 """The most values that an image may have if its gradient is to be estimated from queries."""
 
-_WIDTHS = (0.5 / 255, 4 / 255, 32 / 255)
+_MOVES = ((0.5 / 255, False), (4 / 255, False), (32 / 255, False), (32 / 255, True))
+"""The local test's moves: how far a value goes, and whether all do. Any one may confirm a gradient,
+since small ones suit curved models and large ones suit those that round or are noisy."""
 _PROBES = 16
 _PATH_POINTS = 8
 _EXACT, _USABLE = 0.98, 0.8
 """Correlations between predicted and true changes, which 7 images in 8 have to reach."""
+
+_SAME = 0.999
+"""The least cosine between two gradients that differ only by rounding."""
+_CHANGE = "change"
+
+Measured = dict[str, np.ndarray]
+"""Arrays by the name of a gradient, and under `_CHANGE` what the model's margins truly did."""
 
 OWN, REPAIRED = Own(), Repaired()
 
@@ -71,104 +81,99 @@ class Auditor:
         self._compiled = parallel.Compiled(self._compare)
 
     def __call__(self, threat: Threat) -> Audit:
-        rng = np.random.default_rng(0)
         per_value = threat.epsilon / threat.diameter(self._classifier.image_shape)
-        noise = rng.uniform(-1, 1, self._images.shape) * max(per_value, 8 / 255)
+        noise = np.random.default_rng(0).uniform(-1, 1, self._images.shape)
         # Reflecting the noise at the edges of the pixel box leaves no two values tied.
-        points = (1 - np.abs(1 - np.abs(self._images + noise))).astype(np.float32)
-        clean = self._measure(self._images, self._others, self._images)
-        soft = self._measure(points, points, points, softness=0.3)
-        probes = functools.cache(lambda width: self._probes(points, width))
-        path = self._path()
-        if not np.any(path["change"]) and not np.any(probes(_WIDTHS[-1])["change"]):
-            return Audit("", (REPAIRED,), differentiable=OWN not in self._missing)  # A constant.
+        points = np.abs(self._images + noise * max(per_value, 8 / 255))
+        points = (1 - np.abs(1 - points)).astype(np.float32)
+        near, soft = self._gradients(points), self._gradients(points, softness=0.3)
+        probes = functools.cache(lambda move: self._local_test(points, near, *move))
+        differentiable = OWN not in self._missing
+        if not (self._path_test[_CHANGE].any() or probes(_MOVES[-1])[_CHANGE].any()):
+            return Audit("", (REPAIRED,), differentiable=differentiable)  # The model is constant.
 
         def reaches(guide: Gradient, level: float) -> bool:
-            """Whether `guide` passes both tests. On a plateau it need only point somewhere."""
-            recovered = path[guide.name] @ path["change"] / (np.sum(path["change"] ** 2) + 1e-300)
-            best = np.zeros(len(points))
-            for width in _WIDTHS if 0.5 <= recovered <= 2 else ():
-                found = probes(width)
-                best = np.fmax(best, _correlations(found[guide.name], found["change"]))
-                if width == _WIDTHS[-1]:
-                    best[~found["change"].any(0) & (soft[f"{guide.name} size"] > 0)] = 1
-                if _mostly(best >= level):
-                    return True
-            return False
+            """Whether `guide` passes the path test, and the local test at `level`."""
+            if not _adds_up(self._path_test[guide.name], self._path_test[_CHANGE]):
+                return False
+            scores = (_cosines(probes(move)[guide.name], probes(move)[_CHANGE]) for move in _MOVES)
+            return any(_mostly(best >= level) for best in itertools.accumulate(scores, np.fmax))
 
-        own, repaired = reaches(OWN, _EXACT), reaches(REPAIRED, _EXACT)
-        steering: list[Gradient] = [
-            guide for guide in (REPAIRED, OWN) if (soft[f"{guide.name} size"] > 0).any()
-        ]
-        fault = self._fault(own, clean, probes(_WIDTHS[0]), REPAIRED in steering)
-        differentiable = OWN not in self._missing
-        if repaired:
+        own = reaches(OWN, _EXACT)
+        guides: list[Gradient] = [g for g in (REPAIRED, OWN) if np.nan_to_num(soft[g.name]).any()]
+        fault = self._fault(own, near if REPAIRED in guides else None)
+        if reaches(REPAIRED, _EXACT):
             return Audit(fault, (REPAIRED,), differentiable=differentiable)
         if own:
-            return Audit(fault, tuple(reversed(steering)))
-        trusted = any(reaches(guide, _USABLE) for guide in steering)
-        if self._images.shape[1] <= LARGEST_ESTIMATED and not self._gives_only_labels():
-            wide = per_value if threat.order == np.inf else threat.epsilon / len(points[0]) ** 0.5
-            estimated = Estimated(float(np.clip(wide, 4 / 255, 0.3)))
-            found = self._probes(points, estimated.width, self._gradient(estimated, points))
-            trusted |= _mostly(_correlations(found["given"], found["change"]) >= _USABLE)
-            steering.append(estimated)
-        return Audit(fault, tuple(steering), False, trusted, differentiable)
+            return Audit(fault, tuple(reversed(guides)))
+        trusted = any(reaches(guide, _USABLE) for guide in guides)
+        if points.shape[1] <= LARGEST_ESTIMATED and not self._gives_only_labels():
+            width = threat.epsilon / (1 if isinstance(threat, Linf) else points.shape[1] ** 0.5)
+            guides.append(estimated := Estimated(float(np.clip(width, 4 / 255, 0.3))))
+            trusted = trusted or self._confirms(estimated, points)
+        return Audit(fault, tuple(guides), False, trusted, differentiable)
 
-    def _fault(
-        self, own: bool, clean: dict[str, np.ndarray], near: dict[str, np.ndarray], repairs: bool
-    ) -> str:
+    def _fault(self, own: bool, near: Measured | None) -> str:
+        """What is wrong with the own gradient, given whether it passed and the repaired one."""
         if OWN in self._missing:
             return "does not exist"
-        sizes = clean["own size"]
+        sizes = np.abs(self._gradients(self._images)[OWN.name]).sum(1)
         for kind, bad in (("zero", sizes == 0), ("NaN or infinite", ~np.isfinite(sizes))):
             if bad.any():
                 return f"is {kind} on {bad.sum()} of {len(bad)} images checked"
         if not own:
             return "does not predict how its answers change"
-        if repairs and (_correlations(near["own"], near["repaired"]) < 0.999).any():
+        if near and (_cosines(near[OWN.name].T, near[REPAIRED.name].T) < _SAME).any():
             return "leaves out a part of what the model computes"
         return ""
 
-    def _probes(
-        self, points: np.ndarray, width: float, given: np.ndarray | None = None
-    ) -> dict[str, np.ndarray]:
-        """The local test's measurements, each with a row a probe and a column an image."""
-        rng, size = np.random.default_rng(1), points.shape[1]
-        share, found = min(max(16 / size, 1 / 256), 0.5), []
+    def _confirms(self, estimated: Estimated, points: np.ndarray) -> bool:
+        """Whether the effects of single values, which make the estimate, add up to joint ones."""
+        estimate = parallel.Compiled(lambda batch: estimated(self._model(), batch[0])[1](batch[1]))
+        known = {estimated.name: estimate((points, self._slope))}
+        found = self._local_test(points, known, estimated.width, False)
+        return _mostly(_cosines(found[estimated.name], found[_CHANGE]) >= _USABLE)
+
+    def _local_test(
+        self, points: np.ndarray, known: Measured, width: float, dense: bool
+    ) -> Measured:
+        """Each random move's true change, and what each of the `known` gradients predicts."""
+        rng, found = np.random.default_rng(1), []
+        share = 1.0 if dense else min(max(16 / points.shape[1], 1 / 256), 0.5)
         for _ in range(_PROBES):
             draws = rng.random(points.shape, np.float32)
             moves = np.where(draws < share, np.sign(draws - share / 2) * np.float32(width), 0)
             high, low = np.clip(points + moves, 0, 1), np.clip(points - moves, 0, 1)
-            found.append(self._measure(points, high, low))
-            if given is not None:
-                found[-1]["given"] = np.sum(given * (high - low), 1)
-        return {name: np.stack([each[name] for each in found]) for name in found[0]}
+            if self._classifier.stochastic:
+                fresh = self._gradients(points, high, low)
+            else:
+                fresh = {_CHANGE: self._margins(high) - self._margins(low)}
+            found.append(_predicted(known | fresh, high - low))
+        return _stacked(found)
 
-    def _path(self) -> dict[str, np.ndarray]:
-        """The path test's measurements, one an image."""
+    @functools.cached_property
+    def _path_test(self) -> Measured:
+        """Each path's true change, and what the gradients at points along it predict."""
         start, end = self._images, self._others
         offsets = np.random.default_rng(2).random((len(start), 1), np.float32)
-        found = [
-            self._measure(start + (index + offsets) / _PATH_POINTS * (end - start), end, start)
-            for index in range(_PATH_POINTS)
-        ]
-        return {name: np.nan_to_num(np.mean([f[name] for f in found], 0)) for name in found[0]}
+        shares = ((index + offsets) / _PATH_POINTS for index in range(_PATH_POINTS))
+        found = (self._gradients(start + share * (end - start), end, start) for share in shares)
+        return _stacked([_predicted(each, end - start) for each in found])
 
     def _gives_only_labels(self) -> bool:
         """Whether margins change in one jump as an image turns into another, pixel by pixel."""
         order = np.random.default_rng(3).random(self._images.shape)
         mixes = (np.where(order < t, self._others, self._images) for t in np.linspace(0, 1, 17))
-        margins = [np.sum(self._logits(mix) * self._slope, 1) for mix in mixes]
-        steps = np.abs(np.diff(margins, axis=0))
+        steps = np.abs(np.diff([self._margins(mix) for mix in mixes], axis=0))
         return bool(np.sort(steps, 0)[-3:].sum() >= 0.9 * steps.sum())
 
-    def _measure(self, *points: np.ndarray, softness: float = 0.0) -> dict[str, np.ndarray]:
-        found = self._compiled((*points, self._slope), np.float32(softness))
+    def _gradients(self, points: np.ndarray, *ends: np.ndarray, softness: float = 0.0) -> Measured:
+        batch = (points, *(ends or (points, points)), self._slope)
+        found = self._compiled(batch, np.float32(softness))
         return {name: values.astype(np.float64) for name, values in found.items()}
 
     def _compare(self, batch: tuple[tf.Tensor, ...], softness: tf.Tensor) -> dict[str, tf.Tensor]:
-        """The change of each margin from `low` to `high`, and what gradients at `points` predict.
+        """Each margin's gradients at `points`, and its change from `low` to `high`.
 
         A stochastic model draws its noise once for all of this, so the noise hides nothing.
         """
@@ -180,31 +185,50 @@ class Auditor:
             REPAIRED: Repaired.of(trace, softness),
             OWN: functools.partial(tape.gradient, trace.output, points),
         }
-        found = {"change": tf.reduce_sum((trace.again(high) - trace.again(low)) * slope, 1)}
+        found = {_CHANGE: tf.reduce_sum((trace.again(high) - trace.again(low)) * slope, 1)}
         for guide, pull_back in pull_backs.items():
             try:
-                gradient = tf.convert_to_tensor(pull_back(slope))
+                found[guide.name] = tf.convert_to_tensor(pull_back(slope))
             except (LookupError, ValueError, TypeError, NotImplementedError) as error:
                 _log.debug("The model has no %s gradient: %s", guide.name, error)
                 self._missing.add(guide)
-                gradient = tf.zeros_like(points)
-            found[guide.name] = tf.reduce_sum(gradient * (high - low), 1)
-            found[f"{guide.name} size"] = tf.reduce_sum(tf.abs(gradient), 1)
+                found[guide.name] = tf.zeros_like(points)
         return found
-
-    def _gradient(self, guide: Gradient, points: np.ndarray) -> np.ndarray:
-        compiled = parallel.Compiled(lambda batch: guide(self._model(), batch[0])[1](batch[1]))
-        return np.asarray(compiled((points, self._slope)))
 
     def _model(self) -> LogitsFn:
         model, shape = self._classifier.frozen(), self._classifier.image_shape
         return lambda flat: model(tf.reshape(flat, [-1, *shape]))
 
+    def _margins(self, flat: np.ndarray) -> np.ndarray:
+        return np.asarray(np.sum(self._logits(flat) * self._slope, 1, np.float64))
+
     def _logits(self, flat: np.ndarray) -> np.ndarray:
         return self._classifier.logits(flat.reshape(-1, *self._classifier.image_shape))
 
 
-def _correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def _predicted(found: Measured, moves: np.ndarray) -> Measured:
+    """`found`, with each gradient replaced by the change that it predicts for `moves`."""
+    with np.errstate(invalid="ignore"):
+        return {k: v if k == _CHANGE else np.sum(v * moves, 1) for k, v in found.items()}
+
+
+def _stacked(found: list[Measured]) -> Measured:
+    """Arrays with a row for each measurement and a column for each image."""
+    return {name: np.stack([each[name] for each in found]) for name in found[0]}
+
+
+def _adds_up(slopes: np.ndarray, changes: np.ndarray) -> bool:
+    """Whether the `slopes` along the paths may account for half to twice their `changes`.
+
+    A deep network's slope swings widely along a path, so this allows three standard errors.
+    """
+    change = np.nan_to_num(changes.mean(0))
+    shares = np.where(np.isfinite(slopes), slopes, 0) * change / (np.mean(change**2) + 1e-300)
+    error = 3 * np.sqrt(shares.var(0, ddof=1).mean() / shares.size)
+    return bool(0.5 - error <= shares.mean() <= 2 + error)
+
+
+def _cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """The cosine between each pair of columns, which is NaN if either is zero."""
     with np.errstate(invalid="ignore", divide="ignore"):
         lengths = np.linalg.norm(first, axis=0) * np.linalg.norm(second, axis=0)

@@ -5,7 +5,7 @@ straight through (Athalye et al. 2018). Kinks and plateaus are blurred by a `sof
 attack feels the units that it could switch on as well as those that are on.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -17,6 +17,8 @@ _STRAIGHT_THROUGH = (
 )
 _COMPARISONS = {"Greater": 1.0, "GreaterEqual": 1.0, "Less": -1.0, "LessEqual": -1.0}
 _PYTHON = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
+_RECTIFIERS = ("Relu", "Relu6", "LeakyRelu")
+_SATURATING = {"Sigmoid": tf.sigmoid, "Tanh": tf.tanh, "Softmax": tf.nn.softmax}
 _SINGULAR = ("Sqrt", "Rsqrt", "Pow", "Log", "Exp", "RealDiv")
 """One infinite or undefined slope of these would spread to the whole gradient."""
 _LEAST_SOFTNESS_OF_A_STEP = 0.1
@@ -28,30 +30,45 @@ def repaired(softness: Any, operation: tf.Operation, upstream: list[Any]) -> Seq
     if kind in _STRAIGHT_THROUGH:
         return [tf.cast(gradient, _gradient_type(source))]
     if kind == "IdentityN" and not _is_convolution(source.op):
-        return upstream  # This is how a custom gradient appears in a graph.
+        return upstream  # A custom gradient appears in a graph as this, and is passed over.
     if kind in _PYTHON:
         return [_if_same_size(gradient, tensor) for tensor in operation.inputs]
     if kind == "Sign" or kind in _COMPARISONS:
         return _of_step(operation, gradient, softness)
-    if (slope := _soft_slope(operation, softness)) is not None:
-        return [gradient * slope]
+    if kind in _RECTIFIERS:
+        return [gradient * _soft_slope(operation, softness)]
+    if kind in _SATURATING:
+        return [_unsaturated(_SATURATING[kind], source, gradient, softness)]
     parts = _registered(operation, upstream)
     if kind in _SINGULAR:
         return [tf.where(tf.math.is_finite(part), part, tf.zeros_like(part)) for part in parts]
     return parts
 
 
-def _soft_slope(operation: tf.Operation, softness: tf.Tensor) -> tf.Tensor | None:
+def _soft_slope(operation: tf.Operation, softness: Any) -> tf.Tensor:
+    """A rectifier's slope, with each of its kinks rounded as a softplus's is."""
     inputs = operation.inputs[0]
-    if operation.type in ("Relu", "Relu6", "LeakyRelu"):
-        sharpness = _sharpness(inputs, softness)
-        slope = tf.sigmoid(inputs * sharpness)
-        if operation.type == "Relu6":
-            return slope - tf.sigmoid((inputs - 6) * sharpness)
-        if operation.type == "LeakyRelu":
-            return slope + (1 - slope) * operation.get_attr("alpha")
-        return slope
-    return None
+    sharpness = _sharpness(inputs, softness)
+    slope = tf.sigmoid(inputs * sharpness)
+    if operation.type == "Relu6":
+        return slope - tf.sigmoid((inputs - 6) * sharpness)
+    if operation.type == "LeakyRelu":
+        return slope + (1 - slope) * operation.get_attr("alpha")
+    return slope
+
+
+def _unsaturated(
+    function: Callable[[tf.Tensor], tf.Tensor],
+    inputs: tf.Tensor,
+    gradient: tf.Tensor,
+    softness: Any,
+) -> tf.Tensor:
+    """The gradient of `function`, on inputs that are scaled down if they are large."""
+    scale = tf.minimum(_sharpness(inputs, softness), 1)
+    with tf.GradientTape() as tape:
+        tape.watch(inputs)
+        outputs = function(inputs * tf.stop_gradient(scale))
+    return tape.gradient(outputs, inputs, gradient)
 
 
 def _sharpness(values: tf.Tensor, softness: Any) -> tf.Tensor:
