@@ -54,10 +54,15 @@ ROUNDS = (
     Round(2, 0.05, 100, Course(0.1, 2, widening=3)),
     Round(3, 0.06, 30, Course(0.05, 4, widening=2)),
     Round(range(1, 10), 0.06, 30, Course(0.1, 2, detour=0.2)),
+    Round(2, 0.08, 60, Course(0.1, 8, widening=8)),
+    Round(2, 0.08, 60, Course(0.4, 4, widening=4)),
+    Round(2, 0.05, 60, Course(0.1, 3, widening=6)),
     Round(_ANY, 0.08, 50, Course(0.03, 1), resumes=True),
     Round(_ANY, 0.06, 1000, None, resumes=True),
     Round(_ANY, 0.03, 50, Course(0.0, 0.2), resumes=True),
 )
+"""The first rounds find which classes are near. The rest vary the course, since no one is best."""
+
 COSTLY_ROUNDS = (
     Round(_ANY, np.inf, 10, Course(step=1.5, noise=0)),
     Round(range(1, 3), 0.4, 8, Course(step=1.5)),
