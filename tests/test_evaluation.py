@@ -65,11 +65,11 @@ def test_a_stored_saturated_softmax_is_seen_through(how, tmp_path):
     assert not results.threats[0].gradient_fault
 
 
-@pytest.mark.parametrize("norm", ["linf", "l1"])
-def test_the_gpus_path_compiles_whole_chunks_for_few_sizes(norm, monkeypatch):
+@pytest.mark.parametrize(("norm", "suite"), [("linf", "fast"), ("l1", "standard")])
+def test_the_gpus_path_compiles_whole_chunks_for_few_sizes(norm, suite, monkeypatch):
     monkeypatch.setattr(hardware, "has_gpu", lambda: True)
     arguments, truth = problem(norm, classes=3)
-    (result,) = evaluate(*arguments).threats
+    (result,) = evaluate(*arguments, suite=suite).threats
     np.testing.assert_equal(result.robust, truth > arguments[-1].epsilon)
     padded_size = parallel.Compiled(lambda rows: tf.fill(tf.shape(rows), tf.size(rows)))
     assert [padded_size(np.zeros(count))[0] for count in (100, 60, 25, 24, 9)] == [100] * 3 + [

@@ -100,6 +100,18 @@ def test_shrinking_steps_find_a_small_pocket_inside_the_ball(name):
     assert np.isposinf(driver.run(name, search, 100, np.arange(COUNT), 0.3)).all()
 
 
+def test_the_fast_suite_finds_units_that_are_switched_off():
+    """One unit only wakes near a corner of the ball, and the exact gradient leads away from it."""
+    dense = [keras.layers.Dense(2, "relu"), keras.layers.Dense(2)]
+    model = keras.Sequential([keras.Input((8, 8, 1)), keras.layers.Flatten(), *dense])
+    signs = np.random.default_rng(0).choice([-1, 1], 64)
+    first, bias = np.c_[signs, -signs / 64], np.array([-signs.sum() / 2 - 64 * 0.09, 1])
+    model.set_weights([first, bias, np.array([[0, 3], [0, 0.1]]), np.array([1, 0])])
+    arguments = (model, np.full((4, 8, 8, 1), 0.5), np.zeros(4, int), Linf(0.1))
+    assert evaluate(*arguments, suite="pgd", pixels="0-1").robust_accuracy == 1
+    assert evaluate(*arguments, suite="fast", pixels="0-1").robust_accuracy == 0
+
+
 def test_several_blocks_of_sorted_images_give_the_true_answers(monkeypatch):
     monkeypatch.setattr(suite_run, "_BLOCK_PIXELS", 5 * PIXELS)
     model, images, labels = problem()

@@ -70,7 +70,9 @@ class Auditor:
         self._classifier, self._missing = classifier, set[Gradient]()
         count = max(len(images), 8)
         self._images = np.resize(images, (count, images[0].size))
+        # Some paths lead to a negative or to noise, in case the images are all alike.
         self._others = np.roll(self._images, 1, 0)
+        self._others[2::4] = np.random.default_rng(4).random(self._images[2::4].shape)
         self._others[::4] = 1 - self._images[::4]
         # Each image's margin is taken against another rival, so that all the logits are covered.
         ranked = np.argsort(-self._logits(self._images), 1)
