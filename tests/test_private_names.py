@@ -9,6 +9,7 @@ from pathlib import Path
 
 import keras
 import pytest
+from tensorflow.python.framework import convert_to_constants
 
 import tf_robust
 
@@ -21,6 +22,18 @@ def built_adam():
     return optimizer
 
 
+def keras_2_model():
+    import tf_keras
+
+    return tf_keras.Sequential([tf_keras.layers.Dense(1, input_shape=(1,))])
+
+
+SOURCE = "\n".join(
+    path.read_text()
+    for package in Path(tf_robust.__file__).parent.iterdir()
+    for path in package.rglob("*.py")
+)
+INTERNAL_IMPORTS = re.findall(r"^from (?:tensorflow.python|keras.src).* import \w.*", SOURCE, re.M)
 OWNERS = {
     "_flatten_layers": helpers.convnet,
     "_functional": helpers.convnet,
@@ -30,6 +43,8 @@ OWNERS = {
     "_get_variable_index": built_adam,
     "_momentums": built_adam,
     "_maybe_symbolic_build": keras.Model,
+    "_nested_outputs": keras_2_model,
+    "_run_inline_graph_optimization": lambda: convert_to_constants,
 }
 
 
@@ -39,20 +54,24 @@ def test_keras_still_has(name):
     assert hasattr(owner, name), f"{type(owner).__name__}.{name} is gone. Search the source for it."
 
 
+@pytest.mark.parametrize("line", sorted(set(INTERNAL_IMPORTS)))
+def test_an_internal_module_still_offers(line):
+    exec(line, names := {})
+    assert len(names) > 1
+
+
+def test_keras_2_still_has_nodes_by_depth():
+    assert keras_2_model()._nodes_by_depth
+
+
 def test_fit_still_passes_use_cached_eval_dataset_to_evaluate():
     assert "_use_cached_eval_dataset=True" in inspect.getsource(keras.Model.fit)
 
 
 def test_no_other_private_name_of_another_library_is_used():
-    sources = [
-        path.read_text()
-        for package in Path(tf_robust.__file__).parent.iterdir()
-        for path in package.rglob("*.py")
-    ]
-    text = "\n".join(sources)
-    used = set(re.findall(r"[\w)\]]\.(_[a-z]\w*)", text))
+    used = set(re.findall(r"[\w)\]]\.(_[a-z]\w*)", SOURCE))
     # Whatever we define or assign ourselves is our own.
-    ours = set(re.findall(r"(?:def |^ +)(_\w+)[(:]", text, re.MULTILINE))
-    for targets in re.findall(r"^ *((?:[\w.]+(?:: [^=\n]+)?(?:, | = ))+)", text, re.MULTILINE):
+    ours = set(re.findall(r"(?:def |^ +)(_\w+)[(:]", SOURCE, re.MULTILINE))
+    for targets in re.findall(r"^ *((?:[\w.(),]+(?:: [^=\n]+)?(?:, | = ))+)", SOURCE, re.MULTILINE):
         ours |= set(re.findall(r"\b_\w+", targets))
     assert used - ours - {"_replace", "_asdict"} <= set(OWNERS)
