@@ -18,7 +18,7 @@ import numpy as np
 from timing import compare
 
 import tf_robust
-from tf_robust.data import Pool, shards
+from tf_robust.data import Pool, Seen, shards
 
 SHAPE, BATCH, STEPS = (32, 32, 3), 512, 200
 ROW = math.prod(SHAPE)
@@ -32,7 +32,7 @@ def write(folder: Path, count: int, *, raw: bool) -> Path:
         with (folder / "set_images.bin").open("wb") as file:
             file.writelines(pixels[: shard.size].data for shard in planned)
         return folder / "set_images.bin"
-    shards.announce(planned, None, np.zeros(0, np.uint64))
+    shards.announce(planned, None, Seen.nothing())
     for shard in planned:
         shard.write(Pool(pixels[: shard.size], labels[shard.start :][: shard.size]))
     return folder

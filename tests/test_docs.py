@@ -59,7 +59,9 @@ def test_links_flags_and_configs_exist(page):
             assert config.endswith(".gin") or config in bundled.summaries()
 
 
-@pytest.mark.parametrize("pages", [["README"], ["own_model", "evaluation"], ["proxy", "scaling"]])
+@pytest.mark.parametrize(
+    "pages", [["README"], ["own_model", "evaluation", "shipping"], ["proxy", "scaling"]]
+)
 def test_the_commands_run(pages, user_files, command):
     for name, *arguments in (line for page in pages for line in commands(page)):
         own_model = name != "train" or any(flag.startswith("--model") for flag in arguments)

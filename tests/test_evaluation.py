@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from tf_robust import L2, InputError, Linf, augment, evaluate, export, models, threats
 from tf_robust.evaluation import Surrogate, corrupted, journal
-from tf_robust.evaluation.results import interval
+from tf_robust.evaluation.paired import interval
 from tf_robust.runtime import hardware, parallel
 
 from . import helpers

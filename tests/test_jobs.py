@@ -46,6 +46,10 @@ def test_a_command_and_its_call_give_the_same_weights_and_figures(command):
     assert part.threats[0].threat == run.results.threats[0].threat
     assert 20 < part.left_out == 40 - len(part.labels)
 
+    shipped = tf_robust.export(run, "phone.onnx")
+    found = tf_robust.evaluate(shipped, IMAGES, LABELS, [], sources=[run])
+    np.testing.assert_equal(found.predictions, run.results.predictions)
+
     model.set_weights([weight + 0.01 for weight in weights])
     with pytest.raises(InputError, match="the model changed"):
         tf_robust.train(**QUICK | {"model": model}, data=(IMAGES, LABELS), workdir="call")

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tf_robust import FlowMatching, Sampler, load, models, optimizers
-from tf_robust.data import Pool, mix, shards, storage
+from tf_robust.data import Pool, Seen, mix, shards, storage
 from tf_robust.proxies import selection
 from tf_robust.proxies.discriminators import Discrimination
 from tf_robust.proxies.neighbours import Neighbours
@@ -85,7 +85,7 @@ def test_arc_is_the_area_above_a_half():
 def test_shards_in_class_order_stream_mixed_and_in_bounded_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "IN_MEMORY_BYTES", 1000)
     shape, planned = (32, 32, 3), shards.plan(tmp_path / "set", 30_000, (32, 32, 3))
-    shards.announce(planned, None, np.zeros(0, np.uint64))
+    shards.announce(planned, None, Seen.nothing())
     for label, shard in enumerate(planned):
         shard.write(
             Pool(np.full((shard.size, *shape), label, np.uint8), np.full(shard.size, label))

@@ -104,7 +104,7 @@ def test_the_page_works_offline_in_a_browser_and_keeps_names_as_text(report):
             "Accuracy against ε",
             "What each attack removed",
             "Before training",
-            "Clean, before",
+            "Clean, Before training",
             "Severity 5",
             "Training",
         ):

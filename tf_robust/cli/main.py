@@ -13,6 +13,7 @@ from absl import app, flags
 
 from tf_robust.cli.options import COMMANDS
 from tf_robust.ground.errors import InputError, naming_arguments
+from tf_robust.ground.quiet import without_notices
 from tf_robust.recipes import keywords
 
 _HELP = {"-h", "--help", "-help", "--helpfull", "--helpshort"}
@@ -56,7 +57,8 @@ def _dispatch(arguments: list[str]) -> None:
         print(COMMANDS[name].help(name))
         return
     given = parse(name, arguments[1:])
-    with _silenced():
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    with without_notices():
         command = importlib.import_module(f"tf_robust.cli.commands.{name}")
     with contextlib.nullcontext() if name == "list" else _only_our_messages():
         command.run(given)
@@ -97,22 +99,3 @@ def _only_our_messages() -> Iterator[None]:
 def _innermost(error: InputError) -> str:
     """The message without the call sites that gin appends."""
     return str(error).partition("\n  In call to configurable")[0]
-
-
-@contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    """Drops the notices that TensorFlow's libraries print as they load, whatever the log level.
-
-    Set TF_CPP_MIN_LOG_LEVEL=0 to see them.
-    """
-    if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "3":
-        yield
-        return
-    original = os.dup(2)
-    with open(os.devnull, "w") as nowhere:  # noqa: PTH123
-        os.dup2(nowhere.fileno(), 2)
-    try:
-        yield
-    finally:
-        os.dup2(original, 2)
-        os.close(original)

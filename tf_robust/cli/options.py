@@ -20,6 +20,7 @@ class Command:
     Attributes:
         accepted: Its flags, which may include the `required` ones.
         files: Whether it takes paths after its flags.
+        repeated: Flags that may be repeated in this command, unlike in others.
     """
 
     summary: str
@@ -27,6 +28,7 @@ class Command:
     accepted: Sequence[str] = ()
     files: bool = False
     notes: str = ""
+    repeated: Sequence[str] = ()
 
     @property
     def names(self) -> list[str]:
@@ -36,7 +38,8 @@ class Command:
         values = flags.FlagValues()
         for name in self.names:
             keyword = KEYWORDS[name]
-            define = flags.DEFINE_multi_string if keyword.repeats else flags.DEFINE_string
+            repeats = keyword.repeats or name in self.repeated
+            define = flags.DEFINE_multi_string if repeats else flags.DEFINE_string
             define = flags.DEFINE_bool if keyword.kind == "switch" else define
             define(name, None, keyword.help, flag_values=values)
         return values
@@ -71,10 +74,12 @@ COMMANDS = {
         [
             *("data", "columns", "norm", "epsilon", "suite", "limit", "shift", "corruptions"),
             *("corruption_data", "source", "instance_source", "distances", "save_adversarial"),
-            *("seed", *_MODEL),
+            *("require", "seed", *_MODEL),
         ],
         notes="A run folder supplies its own test images and threat. --norm and --epsilon repeat: "
-        "in pairs, or one norm with several radii.",
+        "in pairs, or one norm with several radii. Repeat --model to compare the last with the "
+        "others. The exit status is 3 if a figure fails a --require.",
+        repeated=["model"],
     ),
     "generate": Command(
         "Train a generator on your images, and sample it for `train --proxy`.",
@@ -96,9 +101,9 @@ COMMANDS = {
         notes="The flags of `train` go to every trial.",
     ),
     "export": Command(
-        "Write a SavedModel for TensorFlow Serving.",
+        "Write a SavedModel for TensorFlow Serving, or a LiteRT or ONNX file.",
         ["model", "output"],
-        ["data", "columns", *_MODEL],
+        ["format", "quantize", "data", "columns", *_MODEL],
         notes="With --data, the model's pixels and class order are measured on those images.",
     ),
     "predict": Command(

@@ -11,6 +11,8 @@ from tf_robust.recipes.recipe import Recipe
 from tf_robust.report import terminal
 from tf_robust.runs import machine
 
+_FAILED_A_REQUIREMENT = 3
+
 _log = logging.getLogger(__name__)
 
 
@@ -29,3 +31,6 @@ def show_results(results: Results) -> None:
         _log.info("%s", note)
     for warning in results.warnings:
         _log.warning("%s", warning)
+    terminal.show("\n".join(map(str, ["", results.verdict(), *results.checks])), wrap=False)
+    if not results.passed:
+        raise SystemExit(_FAILED_A_REQUIREMENT)

@@ -43,16 +43,14 @@ def plan(folder: Path, count: int, image_shape: Sequence[int]) -> list[Shard]:
     return [Shard(folder, start, min(size, count - start)) for start in range(0, count, size)]
 
 
-def announce(
-    shards: Sequence[Shard], classes: Sequence[str] | None, seen: Seen | np.ndarray
-) -> None:
+def announce(shards: Sequence[Shard], classes: Sequence[str] | None, seen: Seen) -> None:
     """Writes the manifest, before any shard, so that an unfinished set is never taken as whole.
 
     Args:
         seen: The images that the generator trained on.
     """
     folder = shards[0].folder
-    (seen if isinstance(seen, Seen) else Seen(seen)).save(folder)
+    seen.save(folder)
     files.write_json(
         folder / MANIFEST, {"classes": classes, "shards": [s.path.name for s in shards]}
     )

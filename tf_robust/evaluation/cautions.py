@@ -54,7 +54,13 @@ def about_attacks(result: ThreatResult) -> Iterator[str]:
             f"overstate its robustness. The figure comes from: {result.attack}."
         )
     share = result.removed.get(SQUARE, 0) / len(result.broken_by)
-    if result.robust_accuracy is None:
+    if result.black_box:
+        yield spelled(
+            f"The figure at {result.threat} is black-box: the model has no gradients, so it was "
+            "only queried. An attacker with its weights will do better. Give the model that it "
+            "came from as --source."
+        )
+    elif result.robust_accuracy is None:
         yield (
             f"The robust accuracy at {result.threat} is unknown, and at most {result.at_most:.1%}. "
             "No gradient, whether repaired or estimated from queries, predicts how the model's "

@@ -48,6 +48,7 @@ def attack(
     if targets is not None:
         return _toward(classifier, pool, logits, _checked(targets, *logits.shape), threat, seed)
     suite = SuiteRun(classifier, pool, logits, "fast", seed, keep_adversarial=True)
+    suite.has_gradients = opened.has_gradients
     (result,), _ = suite.run([threat], lambda doing, share: None)
     return np.asarray(result.adversarial)
 

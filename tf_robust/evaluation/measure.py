@@ -10,11 +10,10 @@ import numpy as np
 
 from tf_robust import data
 from tf_robust.data.pool import Pool
-from tf_robust.evaluation import cautions, corrupted, transfer
+from tf_robust.evaluation import cautions, corrupted, queries, transfer
 from tf_robust.evaluation.results import Results, ThreatResult
 from tf_robust.evaluation.suite_run import Progress, SuiteRun, check_suite
 from tf_robust.ground import files
-from tf_robust.ground.errors import InputError
 from tf_robust.network import Classifier, OpenedModel
 from tf_robust.threats import Threat
 
@@ -37,30 +36,7 @@ def evaluate(
     progress_folder: files.PathLike | None = None,
     on_progress: Progress = lambda doing, share: None,
 ) -> Results:
-    """Measures a classifier's clean accuracy, and what is left of it under attacks and shifts.
-
-    Args:
-        model: A Keras model, a `.keras` file, a run folder, or a SavedModel with a float signature.
-        images: An array, a `tf.data.Dataset` with labels, or anything that `--data` takes.
-        labels: Class indices, for an array of images.
-        threats: One threat or several, in any norms.
-        suite: "standard" is AutoAttack. "fast" is as strong in a fraction of the time.
-            "pgd" is PGD-20, only for comparing with papers.
-        pixels: What the model expects, as `--pixels` takes it. By default it is found out, and
-            `Results.convention` says how.
-        limit: Use only so many images of each dataset: the first, or a sample of every class if
-            the dataset is sorted by class.
-        shifts: Other labelled datasets by name, each given as `images` is or as a pair of arrays.
-        corruptions: True corrupts the images in 15 ways. A folder is read as CIFAR-10-C.
-        sources: Models to craft black-box examples on.
-        distances: Find the smallest adversarial distance of all images, or of a sample of so many.
-        keep_adversarial: Return the adversarial examples too.
-        progress_folder: Where to keep progress, so that the same call resumes if interrupted.
-    """
-    if isinstance(labels, Threat):
-        raise InputError(
-            "Name the threat when the images carry their labels: threats=Linf(8 / 255)."
-        )
+    """Does the measuring of `tf_robust.evaluate`, which describes the arguments."""
     threats = list(dict.fromkeys([threats] if isinstance(threats, Threat) else threats))
     check_suite(suite)
     opened, pool = open_both(model, images, labels, pixels, limit)
@@ -71,7 +47,11 @@ def evaluate(
     }
     for threat in threats:
         threat.check_fits(pool.image_shape)
-    crafting = {s.name: s.prepare(classifier) for s in map(transfer.Surrogate.of, sources)}
+    origin = None
+    if sources and not opened.has_gradients:
+        origin, sources = queries.origin_of(classifier, sources[0], pool), sources[1:]
+    surrogates = (transfer.Surrogate.of(source, pool) for source in sources)
+    crafting = {surrogate.name: surrogate.prepare(classifier) for surrogate in surrogates}
     corrupted_sets = corrupted.open_sets(corruptions, pool, limit, seed)
 
     logits = classifier.logits_of(pool)
@@ -84,6 +64,7 @@ def evaluate(
         shifts={name: _hits(classifier, other) for name, other in shifted.items()},
         warnings=list(opened.convention.warnings),
         paths=pool.paths,
+        picture=pool.head(1).floats()[0],
         convention=opened.convention.to_dict(),
         notes=[str(opened.convention)],
     )
@@ -103,6 +84,7 @@ def evaluate(
     run = SuiteRun(
         classifier, pool, logits, suite, seed, crafting, sample, keep_adversarial, folder
     )
+    run.has_gradients, run.origin = opened.has_gradients, origin
     return _attacked(results, run, threats, on_progress)
 
 
@@ -139,7 +121,7 @@ def _attacked(
 
 def _open(source: Any, labels: Any, shape: tuple[int, ...] | None, limit: int | None) -> Pool:
     if isinstance(source, str | os.PathLike):
-        pool = data.load(source, shape).for_testing()
+        pool = data.load(source, shape, for_testing=True).for_testing()
     else:
         pool = data.as_pool(source, labels)
     pool.require_labels()

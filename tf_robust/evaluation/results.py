@@ -1,15 +1,18 @@
 """What an evaluation found, for programs and for people."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.special
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tf_robust.evaluation.gate import Check, Requirement
 from tf_robust.evaluation.ledger import MISCLASSIFIED
+from tf_robust.evaluation.paired import Difference, interval
+from tf_robust.evaluation.verdict import BEFORE_TRAINING, Verdict, verdict_of
 from tf_robust.threats import Threat
 
 UNKNOWN = "unknown"
@@ -24,14 +27,6 @@ class Headline(NamedTuple):
     accuracy: float | None
     interval: tuple[float, float] | None
     images: int | None
-
-
-def interval(successes: np.ndarray) -> tuple[float, float]:
-    """The exact 95% confidence interval (Clopper–Pearson) for the mean of boolean `successes`."""
-    count, hits = len(successes), int(successes.sum())
-    low = scipy.special.betaincinv(hits, count - hits + 1, 0.025) if hits else 0.0
-    high = scipy.special.betaincinv(hits + 1, count - hits, 0.975) if hits < count else 1.0
-    return float(low), float(high)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +52,7 @@ class ThreatResult:
         holds_in_8_bits: With those, whether each is an 8-bit image that fools the model.
         gradient_fault: What the audit found wrong with the model's own gradient, or "".
         trusted: Whether any attack had a gradient that the audit could confirm.
+        black_box: The model could only be queried, so the figure is no robust accuracy.
     """
 
     threat: Threat
@@ -69,6 +65,7 @@ class ThreatResult:
     holds_in_8_bits: np.ndarray | None = None
     gradient_fault: str = ""
     trusted: bool = True
+    black_box: bool = False
 
     @property
     def robust(self) -> np.ndarray:
@@ -83,7 +80,7 @@ class ThreatResult:
     @property
     def known(self) -> bool:
         """False if images still stand although no attack could be trusted to break them."""
-        return self.trusted or not self.robust.any()
+        return not self.black_box and (self.trusted or not self.robust.any())
 
     @property
     def robust_accuracy(self) -> float | None:
@@ -112,6 +109,11 @@ class Results:
         convention: The pixels and class order that the model was given, and how they were decided.
         left_out: The number of test images that were dropped because the model trained on them.
         notes: Facts about how the figures were made. Unlike warnings, they are usual.
+        picture: The first image, with which the report can show what a threat means.
+        baselines: By name, the results of other models on the very same images.
+        checks: The outcome of each requirement that was made.
+        leads_with_shifts: The model was trained for shifts and corruptions, and not for attacks.
+        arguments: What the verdict's next command needs, such as the `model` and `data` as typed.
     """
 
     model: str
@@ -129,6 +131,11 @@ class Results:
     left_out: int = 0
     notes: list[str] = dataclasses.field(default_factory=list)
     distance_rows: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, int))
+    picture: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((1, 1, 1)))
+    baselines: dict[str, "Results"] = dataclasses.field(default_factory=dict)
+    checks: Sequence[Check] = ()
+    leads_with_shifts: bool = False
+    arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def correct(self) -> np.ndarray:
@@ -139,11 +146,53 @@ class Results:
         return float(self.correct.mean())
 
     @property
-    def robust_accuracy(self) -> float | None:
-        """The share of images that withstood every threat, or None if it is unknown or untested."""
+    def robust(self) -> np.ndarray | None:
+        """Which images withstood every threat, or None if that is unknown or untested."""
         if not self.threats or not all(result.known for result in self.threats):
             return None
-        return float(np.all([result.robust for result in self.threats], axis=0).mean())
+        return np.asarray(np.all([result.robust for result in self.threats], axis=0))
+
+    @property
+    def robust_accuracy(self) -> float | None:
+        """The share of images that withstood every threat, or None if it is unknown or untested."""
+        return None if self.robust is None else float(self.robust.mean())
+
+    @property
+    def passed(self) -> bool:
+        """Whether every requirement was met."""
+        return all(check.passed for check in self.checks)
+
+    @property
+    def is_about_shifts(self) -> bool:
+        return bool(self.shifts or self.corruptions) and (
+            self.leads_with_shifts or not self.threats
+        )
+
+    def checked(self, requirements: Sequence[Requirement]) -> "Results":
+        """These results, with the outcome of each requirement in `checks`."""
+        figures = self.to_dict()
+        return dataclasses.replace(self, checks=[each.check(figures) for each in requirements])
+
+    def verdict(self) -> Verdict:
+        """What the results mean, in plain sentences, and what to run next."""
+        return verdict_of(self)
+
+    def differences(self) -> list[Difference]:
+        """A paired test against each baseline, for every figure that both have."""
+        ours, count = self._successes(), len(self.baselines)
+        return [
+            Difference.of(name, test, theirs, ours[test], count)
+            for name, baseline in self.baselines.items()
+            for test, theirs in baseline._successes().items()
+            if test in ours
+        ]
+
+    def _successes(self) -> dict[str, np.ndarray]:
+        attacked = {str(result.threat): result.robust for result in self.threats if result.known}
+        return {"Clean": self.correct, **attacked, **self.shifts}
+
+    def name_of(self, prediction: int) -> str:
+        return self.classes[prediction] if prediction >= 0 else "NaN"
 
     def by_class(self, successes: np.ndarray) -> list[float | None]:
         """The mean of `successes` in each class, or None for a class without images."""
@@ -160,7 +209,9 @@ class Results:
             return Headline(name, how, float(hits.mean()), interval(hits), len(hits))
 
         rows = [measured("Clean", "no attack", self.correct)]
-        rows += [measured(str(t.threat), t.attack, t.robust, t.known) for t in self.threats]
+        for t in self.threats:
+            name = f"{t.threat}, black-box" if t.black_box else str(t.threat)
+            rows.append(measured(name, t.attack, t.robust, t.known or t.black_box))
         rows += [measured(name, "shifted data", hits) for name, hits in self.shifts.items()]
         for result in self.threats:
             for source, accuracy in result.transfers.items():
@@ -171,14 +222,37 @@ class Results:
             rows.append(Headline("Corruptions", how, _mean(table), None, None))
         return rows
 
+    def columns(self) -> dict[str, list[float | None]]:
+        """The accuracy in each row of the `summary`, for each baseline and then for this model."""
+        rows, columns = self.summary(), {}
+        for name, baseline in self.baselines.items():
+            # The suites' names may differ, but a transfer is only told apart by its method.
+            theirs = {
+                (r.test, r.interval is None and r.method): r.accuracy for r in baseline.summary()
+            }
+            columns[name] = [theirs.get((r.test, r.interval is None and r.method)) for r in rows]
+        own = "After training" if BEFORE_TRAINING in columns else self.model
+        return {**columns, own if columns else "Accuracy": [row.accuracy for row in rows]}
+
+    def cells(self) -> list[list[str]]:
+        """The table as text: its headings, and then its rows."""
+        columns = self.columns()
+        cells = [["Test", "Method", *columns, "95% interval", "Images"]]
+        for row, *figures in zip(self.summary(), *columns.values(), strict=True):
+            spread = "{:.1%} to {:.1%}".format(*row.interval) if row.interval else ""
+            shares = (UNKNOWN if figure is None else f"{figure:.1%}" for figure in figures)
+            cells.append(
+                [row.test, row.method, *shares, spread, f"{row.images:,}" if row.images else ""]
+            )
+        return cells
+
     def table(self) -> Table:
-        table = Table("Test", "Method", box=None, header_style="bold")
-        for heading in ("Accuracy", "95% interval", "Images"):
-            table.add_column(heading, justify="right", no_wrap=True)
-        for name, how, accuracy, bounds, count in self.summary():
-            spread = f"{bounds[0]:.1%} to {bounds[1]:.1%}" if bounds else ""
-            figure = UNKNOWN if accuracy is None else f"{accuracy:.1%}"
-            table.add_row(Text(name), Text(how), figure, spread, f"{count:,}" if count else "")
+        headings, *rows = self.cells()
+        table = Table(*headings[:2], box=None, header_style="bold")
+        for heading in headings[2:]:
+            table.add_column(Text(heading), justify="right", overflow="fold")
+        for row in rows:
+            table.add_row(*map(Text, row))
         return table
 
     def __str__(self) -> str:
@@ -186,12 +260,14 @@ class Results:
         with console.capture() as captured:
             console.print(self.table())
         warnings = (f"Warning: {warning}" for warning in self.warnings)
-        return "\n".join([captured.get().rstrip(), *self.notes, *warnings])
+        ending = map(str, [self.verdict(), *self.checks])
+        return "\n".join([captured.get().rstrip(), *self.notes, *warnings, *ending])
 
     __repr__ = __str__
 
     def to_dict(self) -> dict[str, Any]:
         """The content of `results.json`."""
+        others = {name: baseline.to_dict() for name, baseline in self.baselines.items()}
         return {
             "model": self.model,
             "data": self.data,
@@ -200,6 +276,8 @@ class Results:
             "clean_accuracy": self.clean_accuracy,
             "clean_interval": interval(self.correct),
             "clean_by_class": self.by_class(self.correct),
+            "robust_accuracy": self.robust_accuracy,
+            "robust_interval": None if self.robust is None else interval(self.robust),
             "threats": [self._entry(result) for result in self.threats],
             "shifts": {name: float(hits.mean()) for name, hits in self.shifts.items()},
             "corruptions": {
@@ -210,6 +288,11 @@ class Results:
             "left_out": self.left_out,
             "notes": self.notes,
             "warnings": self.warnings,
+            **({"before": others.pop(BEFORE_TRAINING)} if BEFORE_TRAINING in others else {}),
+            "baselines": others,
+            "differences": [difference._asdict() for difference in self.differences()],
+            "verdict": self.verdict()._asdict(),
+            "checks": [check._asdict() for check in self.checks],
         }
 
     def _entry(self, result: ThreatResult) -> dict[str, Any]:
@@ -221,6 +304,7 @@ class Results:
             "attack": result.attack,
             "robust_accuracy": result.robust_accuracy,
             "at_most": result.at_most,
+            "black_box_accuracy": result.at_most if result.black_box else None,
             "interval": interval(result.robust) if result.known else None,
             "by_class": self.by_class(result.robust) if result.known else None,
             "removed": result.removed,

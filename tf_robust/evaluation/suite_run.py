@@ -11,7 +11,7 @@ import numpy as np
 
 from tf_robust.data import storage
 from tf_robust.data.pool import Pool
-from tf_robust.evaluation import distances, examples, transfer
+from tf_robust.evaluation import distances, examples, queries, transfer
 from tf_robust.evaluation.audit import Audit, Auditor
 from tf_robust.evaluation.driver import AttackSet, Driver
 from tf_robust.evaluation.journal import Journal
@@ -30,6 +30,7 @@ _BLOCK_PIXELS = 1 << 24
 _GALLERY = 8
 _AUDITED = (8, 32)
 _TRANSFERRED = "transferred"
+_NO_GRADIENT = Audit("", (), exact=False, trusted=False, differentiable=False)
 
 
 def check_suite(suite: str) -> None:
@@ -58,6 +59,8 @@ class SuiteRun:
         sources: By name, the losses whose PGD examples are tried on the model.
         distance_rows: The images that get a search for their smallest distance.
         folder: Where progress is kept.
+        has_gradients: False for a model that can only be queried.
+        origin: The model that such a one came from, on which gradient attacks then run.
     """
 
     classifier: Classifier
@@ -69,15 +72,21 @@ class SuiteRun:
     distance_rows: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, int))
     keep_adversarial: bool = False
     folder: Path | None = None
+    has_gradients: bool = True
+    origin: Classifier | None = None
 
     def run(
         self, threats: Sequence[Threat], tell: Progress
     ) -> tuple[list[ThreatResult], np.ndarray]:
         """The results for `threats` of one norm, and the distances of `distance_rows`."""
         threats = sorted(threats, key=lambda threat: threat.epsilon)
-        audits = audits_of(self.classifier, self.pool, threats)
-        attacks = AttackSet(self.classifier, threats[0])
-        losses = {**self.sources, "": transfer.cross_entropy_of(self.classifier)}
+        attacked = self.origin or self.classifier
+        audits = dict.fromkeys(threats, _NO_GRADIENT)
+        if not self._is_black_box:
+            audits = audits_of(attacked, self.pool, threats)
+        attacks = AttackSet(attacked, threats[0])
+        self._queries = AttackSet(self.classifier, threats[0])
+        losses = {**self.sources, "": transfer.cross_entropy_of(attacked)}
         crafters = {
             threat: {name: transfer.crafter(loss, threat) for name, loss in losses.items()}
             for threat in threats
@@ -107,7 +116,11 @@ class SuiteRun:
     def _steps(
         self, driver: Driver, threat: Threat, audit: Audit, crafters: dict[str, parallel.Compiled]
     ) -> Iterator[Step]:
-        yield from Suite(self.suite, self.classifier, audit).steps(driver, threat, crafters[""])
+        if not self._is_black_box:
+            yield from Suite(self.suite, self.classifier, audit).steps(driver, threat, crafters[""])
+        if not self.has_gradients:
+            guide = next(iter(audit.guides), None)
+            yield queries.step(driver, threat, self.suite, self._queries, guide)
         for name in self.sources:
             work = functools.partial(_transfer, driver, name, threat, crafters[name])
             yield Step(f"transfer from {name}", 0.2, work)
@@ -138,7 +151,7 @@ class SuiteRun:
         return ThreatResult(
             threat,
             self.suite,
-            Suite(self.suite, self.classifier, audit).title,
+            self._title(audit),
             broken_by,
             {name: driver.notes[f"{_TRANSFERRED} {threat} {name}"] for name in self.sources},
             gallery,
@@ -146,11 +159,23 @@ class SuiteRun:
             hold,
             gradient_fault=audit.fault,
             trusted=audit.trusted,
+            black_box=self._is_black_box,
         )
+
+    @property
+    def _is_black_box(self) -> bool:
+        return not self.has_gradients and self.origin is None
+
+    def _title(self, audit: Audit) -> str:
+        if self._is_black_box:
+            return "Square, by queries alone"
+        title = Suite(self.suite, self.classifier, audit).title
+        return title if self.has_gradients else f"{title} on the source + {queries.NAME}"
 
     def _identity(self, threats: Sequence[Threat]) -> tuple[object, ...]:
         settings = (self.suite, self.seed, sorted(self.sources), len(self.distance_rows))
-        return self.classifier.digest(), self.pool.digest(), threats, settings
+        models = [model.digest() for model in (self.classifier, self.origin) if model]
+        return models, self.pool.digest(), threats, settings
 
 
 def _worked_through(

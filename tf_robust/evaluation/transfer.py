@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_robust import losses
 from tf_robust.attacks.instance import instance_loss
 from tf_robust.attacks.pgd import LossFn, pgd20
+from tf_robust.data import Pool
 from tf_robust.ground.errors import InputError
 from tf_robust.ground.rng import Rng
 from tf_robust.losses import contrastive
@@ -33,11 +34,15 @@ class Surrogate:
     prepare: Callable[[Classifier], LossMaker]
 
     @classmethod
-    def of(cls, source: Any) -> "Surrogate":
+    def of(cls, source: Any, pool: Pool) -> "Surrogate":
         """Cross-entropy on another classifier, given in any way that `evaluate` takes a model."""
         if isinstance(source, Surrogate):
             return source
         opened = OpenedModel.of(source)
+        if not opened.has_gradients:
+            raise InputError(f"The --source {opened.name} has no gradients to make examples with.")
+        # A source need not be any good, so one that only guesses is accepted.
+        opened = opened.settled(pool, for_training=True)
 
         def prepare(target: Classifier) -> LossMaker:
             classifier = opened.classifier(target.image_shape)

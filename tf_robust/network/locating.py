@@ -5,7 +5,7 @@ import zipfile
 from pathlib import Path
 
 from tf_robust.ground.errors import InputError
-from tf_robust.network import keras2, signatures, stored
+from tf_robust.network import keras2, queried, signatures, stored
 
 _PREFERRED = ("model.keras", "encoder.keras")
 _SUFFIXES = (".keras", ".h5", ".hdf5")
@@ -46,6 +46,8 @@ def load(path: Path) -> stored.Stored:
     """Loads what `model_path` returned."""
     if path.is_dir():
         return signatures.load(path)
+    if queried.names_one(path):
+        return queried.load(path)
     if not keras2.wrote(path):
         return stored.load(path)
     if zipfile.is_zipfile(path):

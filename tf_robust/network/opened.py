@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from tf_robust.network import class_names, keras2, locating, logits, measuring, 
 from tf_robust.network.classifier import Classifier
 from tf_robust.network.convention import Convention
 from tf_robust.network.foreign import Foreign
+from tf_robust.network.queried import Queried
 from tf_robust.network.runner import Network
 from tf_robust.network.stored import Stored
 
@@ -84,6 +86,11 @@ class OpenedModel:
         elif names and opened.classes_from != "saved":
             opened = dataclasses.replace(opened, classes_from="given")
         return opened
+
+    @property
+    def has_gradients(self) -> bool:
+        """False for a LiteRT or ONNX file and for a plain function, which can only be queried."""
+        return not isinstance(self.model, Queried)
 
     @property
     def convention(self) -> Convention:
@@ -175,10 +182,14 @@ class OpenedModel:
     def _open(cls, model: Any) -> "OpenedModel":
         if keras2.is_model(model):
             model = keras2.Keras2(model)
+        if callable(model) and not isinstance(model, keras.Model):
+            model = Queried(model, None, re.sub(r"\W", "", getattr(model, "__name__", "function")))
         if isinstance(model, keras.Model):
             return cls._of_stored(Stored(model, models.image_shape_of(model)), model.name, None)
         if not isinstance(model, str | os.PathLike):
-            raise InputError(f"A model is a Keras model or a path, not {type(model).__name__}.")
+            raise InputError(
+                f"A model is a Keras model, a function or a path, not {type(model).__name__}."
+            )
         path = locating.model_path(Path(model).expanduser())
         opened = cls._of_stored(locating.load(path), str(model), path)
         labels = None if opened.pixels else locating.labels_beside(path)

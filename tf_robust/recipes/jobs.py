@@ -25,13 +25,14 @@ from tf_robust.runs.ranking import Judging, rank_into
 from tf_robust.runs.run import Run
 from tf_robust.runs.settings import Config, Experiment, Samples
 from tf_robust.runs.training import Training
+from tf_robust.threats import Linf
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _BUILDING = "The config cannot be built"
 _FREE_DATA = ("Experiment.data", "Experiment.test_data", "Experiment.proxy")
 _FREE_IN_TRAIN = (
-    *(*_FREE_DATA, "Stage.data", "Stage.checkpoint_minutes"),
+    *(*_FREE_DATA, "Experiment.require", "Stage.data", "Stage.checkpoint_minutes"),
     *(f"Experiment.{name}" for name in ("threats", "suite", "limit", "shifts", "corruptions")),
 )
 """Bindings that may change between a run and its resumption. Digests stand for the files."""
@@ -160,7 +161,7 @@ def rank(**options: Any) -> Ranking:
     model = given.pop("model", None)
     with job(given, verbose=True) as strategy, strategy.scope():
         radii = given.pop("epsilon", None)
-        threat, *more = chosen_threats(given.pop("norm", None), radii, model)
+        threat, *more = chosen_threats(given.pop("norm", None), radii, model, Linf(8 / 255))
         if more and radii:
             raise InputError("`rank` takes one --norm and one --epsilon.")
         recipe = Recipe(given)

@@ -127,7 +127,11 @@ KEYWORDS = {
         "Also score a published set that is laid out as CIFAR-10-C is.",
         "Experiment.corruptions",
     ),
-    "source": Keyword("input", "Another model on which black-box examples are made.", repeats=True),
+    "source": Keyword(
+        "input",
+        "A model to make examples on. For a .tflite or .onnx file, the one it came from.",
+        repeats=True,
+    ),
     "instance_source": Keyword(
         "input", "A RoCL run whose instance-wise attack makes black-box examples.", repeats=True
     ),
@@ -162,7 +166,17 @@ KEYWORDS = {
     "print_commands": Keyword(
         "switch", "Print the command of each trial that is still to do, and stop."
     ),
-    "output": Keyword("text", "The folder that gains a new version."),
+    "output": Keyword("text", "The folder that gains a new version, or the file to write."),
+    "format": Keyword(
+        "text", "saved_model, litert or onnx. By default the output's ending decides."
+    ),
+    "quantize": Keyword("text", "int8 makes a LiteRT file a quarter of the size. It needs data."),
+    "require": Keyword(
+        "text",
+        "A bound that a figure must meet, such as 'robust>=0.5'.",
+        "Experiment.require",
+        True,
+    ),
     "device": Keyword("text", "Where to run: cpu, gpu, or auto for a GPU if there is one."),
     "precision": Keyword(
         "text", "The type of convolutions in training: bfloat16, float32, or auto."
@@ -183,14 +197,20 @@ DATA = ("workdir", "gin_file", "gin_param", "data", "test_data", "columns", "ima
 TRAIN = (
     *(*DATA, "model", "pixels", "classes", "new_head", "balance_classes", "norm", "epsilon"),
     *("epochs", "batch_size", "suite", "limit", "shift", "corruptions", "corruption_data"),
-    *("seed", *RUNTIME),
+    *("require", "seed", *RUNTIME),
 )
 GENERATE = (
     *(*DATA, "model", "count", "label_with", "keep", "scores", "epochs", "batch_size"),
     *("seed", *RUNTIME),
 )
 RANK = (*DATA, "norm", "epsilon", "model", "pixels", "classes", "save_scores", "seed", *RUNTIME)
-SWEEP = ("vary", "seeds", "jobs", "print_commands", *(name for name in TRAIN if name != "seed"))
+SWEEP = (
+    "vary",
+    "seeds",
+    "jobs",
+    "print_commands",
+    *(name for name in TRAIN if name not in ("seed", "require")),
+)
 
 
 def checked(job: str, given: Mapping[str, Any], allowed: Collection[str]) -> dict[str, Any]:

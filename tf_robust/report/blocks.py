@@ -65,6 +65,17 @@ class Section:
     strips: Sequence[Strip] = ()
 
 
+@dataclasses.dataclass(frozen=True)
+class Opening:
+    """The verdict at the top of a page. Each of its `checks` says whether it passed."""
+
+    sentences: Sequence[str]
+    strips: Sequence[Strip]
+    advice: str
+    command: str
+    checks: Sequence[tuple[str, bool]]
+
+
 def write_page(
     path: Path,
     title: str,
@@ -72,6 +83,7 @@ def write_page(
     sections: Sequence[Section],
     cards: Sequence[Card] = (),
     warnings: Sequence[str] = (),
+    opening: Opening | None = None,
 ) -> None:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
@@ -81,7 +93,12 @@ def write_page(
         (resources.files(__package__) / "page.html").read_text("utf-8")
     )
     page = template.render(
-        title=title, subtitle=subtitle, sections=sections, cards=cards, warnings=warnings
+        title=title,
+        subtitle=subtitle,
+        sections=sections,
+        cards=cards,
+        warnings=warnings,
+        opening=opening,
     )
     files.write_text(path, page)
 

@@ -1,5 +1,6 @@
 """The report on a classifier."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,18 +10,16 @@ from matplotlib.axes import Axes
 
 from tf_robust.data.listing import readable
 from tf_robust.evaluation.corrupted import REGENERATED
-from tf_robust.evaluation.results import UNKNOWN, Results, ThreatResult, interval, slug
+from tf_robust.evaluation.paired import interval
+from tf_robust.evaluation.results import UNKNOWN, Results, ThreatResult, slug
+from tf_robust.evaluation.verdict import BEFORE_TRAINING, written
 from tf_robust.ground import files
-from tf_robust.report.blocks import Card, Section, Share, Strip, Table, write_page
+from tf_robust.report.blocks import Section, Share, Strip, Table, write_page
 from tf_robust.report.charts import radius_chart
 from tf_robust.report.curves import History, training_curves
+from tf_robust.report.opening import cards_of, opening_of
+from tf_robust.report.summary import as_markdown
 from tf_robust.threats import Threat
-
-
-def file_names(threats: Sequence[Threat], keep_adversarial: bool) -> list[str]:
-    """The files that `write_report` writes for an evaluation with these settings."""
-    kept = [_adversarial_file(threat) for threat in threats if keep_adversarial]
-    return ["results.json", "report.html", "examples.npz", *dict.fromkeys(kept)]
 
 
 def _adversarial_file(threat: Threat) -> str:
@@ -36,7 +35,7 @@ def write_report(
     histories: Mapping[str, History] | None = None,
     extra: Sequence[Section] = (),
 ) -> None:
-    """Writes `results.json`, `report.html`, `examples.npz` and any adversarial examples kept.
+    """Writes results.json, report.html, summary.md, examples.npz and any examples kept.
 
     Args:
         before: The same evaluation of the model as it was, to set beside this one.
@@ -44,6 +43,8 @@ def write_report(
         histories: The training logs of each stage.
     """
     folder = Path(folder)
+    if before:
+        results = dataclasses.replace(results, baselines={BEFORE_TRAINING: before})
     arrays = {"examples.npz": results.per_image()}
     for result in results.threats:
         if result.adversarial is not None:
@@ -58,10 +59,11 @@ def write_report(
         with files.atomic(folder / name) as draft:
             np.savez(draft, allow_pickle=False, **content)
     sections = [
-        _summary(results, before),
+        _summary(results),
+        *_differences(results),
         *([_on_proxy(on_proxy)] if on_proxy else []),
         *_under_attack(results),
-        _by_class(results, before),
+        _by_class(results),
         *(_gallery(results, result) for result in results.threats if result.gallery),
         *(_corruptions(source, table) for source, table in results.corruptions.items()),
         *extra,
@@ -73,54 +75,29 @@ def write_report(
         "Robustness report",
         subtitle,
         sections,
-        _cards(results),
+        cards_of(results),
         results.warnings,
+        opening_of(results),
     )
-    others = {"before": before, "proxy_test": on_proxy}
-    further = {name: other.to_dict() for name, other in others.items() if other}
+    files.write_text(folder / "summary.md", as_markdown(results))
+    further = {"proxy_test": on_proxy.to_dict()} if on_proxy else {}
     files.write_json(folder / "results.json", results.to_dict() | further)
 
 
 def _on_proxy(results: Results) -> Section:
-    return Section("On held-out generated images", tables=_summary(results, None).tables)
-
-
-def _cards(results: Results) -> list[Card]:
-    def card(label: str, hits: np.ndarray, how: str) -> Card:
-        low, high = interval(hits)
-        return Card(
-            label, f"{hits.mean():.1%}", f"{low:.1%} to {high:.1%} · {len(hits):,} images{how}"
-        )
-
-    robust = [
-        card(f"Robust at {t.threat}", t.robust, f" · {t.attack}")
-        if t.known
-        else Card(f"Robust at {t.threat}", UNKNOWN, f"at most {t.at_most:.1%} · {t.attack}")
-        for t in results.threats
-    ]
-    return [card("Clean accuracy", results.correct, ""), *robust]
+    return Section("On held-out generated images", tables=_summary(results).tables)
 
 
 def _cell(accuracy: float | None) -> str | Share:
     return UNKNOWN if accuracy is None else Share(accuracy)
 
 
-def _summary(results: Results, before: Results | None) -> Section:
+def _summary(results: Results) -> Section:
+    (headings, *cells), columns = results.cells(), results.columns().values()
     rows: list[list[str | Share]] = [
-        [
-            name,
-            how,
-            _cell(accuracy),
-            "{:.1%} to {:.1%}".format(*bounds) if bounds else "",
-            f"{count:,}" if count else "",
-        ]
-        for name, how, accuracy, bounds, count in results.summary()
+        [*row[:2], *map(_cell, figures), *row[-2:]]
+        for row, *figures in zip(cells, *columns, strict=True)
     ]
-    headings = ["Test", "Method", "Accuracy", "95% interval", "Images"]
-    if before:
-        headings[2:3] = ["Before training", "After training"]
-        for row, earlier in zip(rows, before.summary(), strict=True):
-            row.insert(2, _cell(earlier.accuracy))
     text = (
         "An image is robust if it is classified correctly and no attack found a way to change "
         "that. A stronger attack can only lower the figure. Intervals cover the choice of images."
@@ -128,15 +105,44 @@ def _summary(results: Results, before: Results | None) -> Section:
     return Section("Summary", " ".join([text, *results.notes]), [Table(headings, rows)])
 
 
+def _differences(results: Results) -> Iterator[Section]:
+    rows = [
+        [
+            *(found.baseline, found.test, f"{100 * (found.after - found.before):+.1f}"),
+            " to ".join(f"{100 * bound:+.1f}" for bound in found.interval),
+            *(f"{found.p_value:.2g}", "real" if found.is_real else "could be chance"),
+        ]
+        for found in results.differences()
+    ]
+    if rows:
+        text = (
+            "Both models met the same images, so McNemar's test compares those that only one of "
+            "them gets right. It covers the choice of images, and not that of a training seed."
+        )
+        headings = ["Against", "Test", "Points gained", "95% interval", "p", "The difference"]
+        yield Section("Is the difference real?", text, [Table(headings, rows)])
+
+
+def _sides(results: Results) -> dict[str, Results]:
+    """The results of each model by its heading, which is empty if there is only one."""
+    names = list(results.columns()) if results.baselines else [""]
+    return dict(zip(names, [*results.baselines.values(), results], strict=True))
+
+
 def _under_attack(results: Results) -> Iterator[Section]:
     charts = []
-    for norm, distances in results.distances.items():
-        threats = [result for result in results.threats if result.threat.norm == norm]
-        if not all(result.known for result in threats):
-            continue
-        draw = functools.partial(_draw_curve, distances, threats)
-        first = threats[0].threat
-        charts.append(radius_chart(f"Accuracy under {first.symbol} attack", first, draw))
+    for norm in results.distances:
+        curves = {
+            name: (side.distances[norm], threats)
+            for name, side in _sides(results).items()
+            if (threats := [result for result in side.threats if result.threat.norm == norm])
+            and norm in side.distances
+            and all(result.known for result in threats)
+        }
+        first = next(result.threat for result in results.threats if result.threat.norm == norm)
+        if curves:
+            draw = functools.partial(_draw_curves, curves)
+            charts.append(radius_chart(f"Accuracy under {first.symbol} attack", first, draw))
     if charts:
         text = (
             "The line comes from a short search for each image's nearest adversarial example, so "
@@ -158,26 +164,29 @@ def _under_attack(results: Results) -> Iterator[Section]:
         yield Section("What each attack removed", text, tables)
 
 
-def _draw_curve(distances: np.ndarray, threats: list[ThreatResult], axes: Axes) -> None:
-    radii = np.linspace(0, 2 * max(result.threat.epsilon for result in threats), 401)
-    standing = (distances[:, None] > radii * (1 + 1e-4)).mean(0)
-    axes.plot(radii, standing, label=f"upper bound, {len(distances):,} images")
-    bounds = np.array([interval(result.robust) for result in threats]).T
-    values = np.array([result.at_most for result in threats])
-    points = [result.threat.epsilon for result in threats]
-    axes.errorbar(
-        points, values, np.abs(bounds - values), fmt="o", capsize=3, label=threats[0].attack
-    )
-    axes.set(xlim=(0, radii[-1]), ylim=(0, 1.02))
+def _draw_curves(curves: dict[str, tuple[np.ndarray, list[ThreatResult]]], axes: Axes) -> None:
+    for name, (distances, threats) in curves.items():
+        points = [result.threat.epsilon for result in threats]
+        radii = np.linspace(0, 2 * max(points), 401)
+        standing = (distances[:, None] > radii * (1 + 1e-4)).mean(0)
+        (line,) = axes.plot(
+            radii, standing, label=name or f"upper bound, {len(distances):,} images"
+        )
+        bounds = np.array([interval(result.robust) for result in threats]).T
+        values = np.array([result.at_most for result in threats])
+        style = {"color": line.get_color()} if name else {"label": threats[0].attack}
+        axes.errorbar(points, values, np.abs(bounds - values), fmt="o", capsize=3, **style)
+        axes.set(xlim=(0, radii[-1]), ylim=(0, 1.02))
 
 
-def _by_class(results: Results, before: Results | None) -> Section:
-    sides = {", before": before, ", after": results} if before else {"": results}
-    columns = [(f"Clean{when}", side.by_class(side.correct)) for when, side in sides.items()]
+def _by_class(results: Results) -> Section:
+    # Other models may number the classes otherwise, but their images are in the same order.
+    sides = {f", {name}" * bool(name): side for name, side in _sides(results).items()}
+    columns = [(f"Clean{whose}", results.by_class(side.correct)) for whose, side in sides.items()]
     for threats in zip(*(side.threats for side in sides.values()), strict=True):
-        for when, result in zip(sides, threats, strict=True):
+        for whose, result in zip(sides, threats, strict=True):
             if result.known:
-                columns.append((f"{result.threat}{when}", results.by_class(result.robust)))
+                columns.append((f"{result.threat}{whose}", results.by_class(result.robust)))
     counts = np.bincount(results.labels, minlength=len(results.classes))
     rows: list[list[str | Share]] = [
         [name, f"{counts[index]:,}", *(Share(column[index] or 0.0) for _, column in columns)]
@@ -192,14 +201,16 @@ def _gallery(results: Results, result: ThreatResult) -> Section:
     strips = []
     for example in result.gallery:
         change = example.adversarial - example.image
-        answer = results.classes[example.prediction] if example.prediction >= 0 else "NaN"
         caption = results.classes[results.labels[example.row]]
         if results.paths is not None:
             caption += f": {readable(Path(results.paths[example.row]).name)}"
         pictures = [
             (example.image, caption),
-            (0.5 + change / (2 * np.abs(change).max() + 1e-12), f"distance {example.distance:.3g}"),
-            (example.adversarial, f"taken for {answer}"),
+            (
+                0.5 + change / (2 * np.abs(change).max() + 1e-12),
+                f"distance {written(example.distance, result.threat)}",
+            ),
+            (example.adversarial, f"taken for {results.name_of(example.prediction)}"),
         ]
         strips.append(Strip(pictures))
     text = "The first images that were broken: each as it is, the change magnified, and the result."

@@ -60,9 +60,11 @@ def show_cells(cells: Sequence[Sequence[str]]) -> None:
     show(table)
 
 
-def show(result: RenderableType) -> None:
+def show(result: RenderableType, *, wrap: bool = True) -> None:
     width = None if sys.stdout.isatty() else 200
-    Console(markup=False, highlight=False, emoji=False, width=width).print(result)
+    Console(markup=False, highlight=False, emoji=False, width=width).print(
+        result, soft_wrap=not wrap
+    )
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """How a run of `train` ends: it exports the model, evaluates it and reports."""
 
+import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,14 +9,15 @@ import keras
 
 from tf_robust import evaluation, report, serving
 from tf_robust.data import Pool
-from tf_robust.evaluation import Results
+from tf_robust.evaluation import Results, gate
+from tf_robust.evaluation.verdict import BEFORE_TRAINING
 from tf_robust.ground.errors import spelled
 from tf_robust.network import OpenedModel
 from tf_robust.report import terminal
 from tf_robust.runs.evaluating import CURVE_IMAGES, with_left_out
 from tf_robust.runs.folder import RunFolder
 from tf_robust.runs.inputs import Inputs
-from tf_robust.runs.settings import Experiment
+from tf_robust.runs.settings import Experiment, as_typed
 from tf_robust.runs.stage import ReadyStage
 from tf_robust.runtime import cluster
 from tf_robust.serving.saved_model import versions
@@ -39,7 +41,7 @@ def finish(
     if cluster.is_chief() and folder.record.get("served_version", 1) not in versions(
         folder.saved_model
     ):
-        served = serving.export(trained, folder.saved_model, images=test)
+        served = serving.write(trained, folder.saved_model, test)
         folder.note(served_version=int(served.name))
 
     def measure(title: str, model: OpenedModel, images: Pool | None, **options: Any) -> Results:
@@ -56,14 +58,24 @@ def finish(
                 **options,
             )
 
-    further = {"shifts": inputs.shifts, "corruptions": experiment.corruptions}
-    results = measure("Evaluate", trained, test, distances=CURVE_IMAGES, **further)
+    further = {
+        "shifts": inputs.shifts,
+        "corruptions": experiment.corruptions,
+        "distances": CURVE_IMAGES,
+    }
+    results = measure("Evaluate", trained, test, **further)
     results = with_left_out(results, inputs.splits.left_out)
     before = on_proxy = None
     if inputs.brought and inputs.is_comparable:
         before = measure("Evaluate the original", inputs.brought, test, **further)
         results.notes.append(spelled(f"Before training: {inputs.brought.convention}"))
         results.warnings.extend(map(spelled, _doubts(results, before, inputs, stages[-1])))
+    results = dataclasses.replace(
+        results,
+        baselines={BEFORE_TRAINING: before} if before else {},
+        leads_with_shifts=any(isinstance(stage.trainer, MEADA) for stage in stages),
+        arguments=_arguments(experiment, stages, folder),
+    ).checked(gate.requirements(experiment.require))
     if inputs.proxy_test:
         on_proxy = measure("Evaluate on the proxy", trained, inputs.proxy_test)
     if cluster.is_chief():
@@ -75,12 +87,27 @@ def finish(
         histories = {stage.name: stage.history for stage in stages}
         folder.write_history(histories, stages[-1].validation_scores())
         report.write_report(
-            results, folder.path, before=before, on_proxy=on_proxy, histories=histories, extra=extra
+            results, folder.path, on_proxy=on_proxy, histories=histories, extra=extra
         )
         folder.forget_progress()
         _log.info("Report: %s", folder.report)
         _log.info("SavedModel: %s", folder.saved_model / str(max(versions(folder.saved_model))))
     return results, before
+
+
+def _arguments(
+    experiment: Experiment, stages: Sequence[ReadyStage], folder: RunFolder
+) -> dict[str, Any]:
+    """What the verdict needs to write the next command."""
+    data = as_typed(experiment.data)
+    return {
+        "model": as_typed(folder.path),
+        "data": data,
+        "knows_data": data is not None,
+        "original": as_typed(experiment.model),
+        "epochs": stages[-1].settings.epochs,
+        "is_hardened": any(getattr(stage.trainer, "attack", None) for stage in stages),
+    }
 
 
 def _doubts(results: Results, before: Results, inputs: Inputs, stage: ReadyStage) -> Iterator[str]:

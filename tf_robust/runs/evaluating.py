@@ -1,27 +1,27 @@
-"""`evaluate` for any model, which a run folder tells its threat and its test images."""
+"""`evaluate`, for one model or several, with the threat and the test images of any run folder."""
 
 import dataclasses
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tf_robust import data, evaluation, report
-from tf_robust.data import Pool, Seen
-from tf_robust.data.opening import DataSettings, open_splits
-from tf_robust.evaluation import Results, Surrogate
+from tf_robust import evaluation, report
+from tf_robust.evaluation import Results, Surrogate, gate
 from tf_robust.evaluation.suite_run import Progress, check_suite
 from tf_robust.ground import files
 from tf_robust.ground.errors import InputError, naming_arguments
-from tf_robust.network import OpenedModel, stored
+from tf_robust.network import OpenedModel, queried, stored
+from tf_robust.runs import fair_images
 from tf_robust.runs.folder import RunFolder
-from tf_robust.runs.inputs import splits_version
-from tf_robust.runs.settings import IN_MEMORY, paths_in
+from tf_robust.runs.settings import as_typed, paths_in
 from tf_robust.runtime import cluster
 from tf_robust.threats import Linf, Threat, parse
 
 CURVE_IMAGES = 200
 """How many images the report's curve of accuracy against ε rests on, unless all are asked for."""
+
+_DEFAULT = Linf(2 / 255)
+"""That of the `finetune` recipe, so that the figures before and after it can be compared."""
 
 _log = logging.getLogger(__name__)
 
@@ -43,6 +43,7 @@ def evaluate(
     sources: Sequence[Any] = (),
     distances: bool | int = False,
     keep_adversarial: bool = False,
+    require: str | Sequence[str] = (),
     seed: int = 0,
     workdir: files.PathLike | None = None,
     progress_folder: files.PathLike | None = None,
@@ -51,7 +52,9 @@ def evaluate(
     """Measures a classifier's clean accuracy, and what is left of it under attacks and shifts.
 
     Args:
-        model: A Keras model, a model file, a SavedModel, or a `Run` or its folder.
+        model: A Keras model, a model file, a SavedModel, a `Run` or its folder, or a function from
+            a NumPy batch of [0, 1] images to scores. A list of models is scored on the same
+            images. The results are then those of the last, with the others as their `baselines`.
         images: An array, a `tf.data.Dataset` with labels, or anything that `load` reads. A run is
             never scored on images that it trained on, and by default on those that it held out.
         labels: Class indices, for an array of images.
@@ -64,9 +67,11 @@ def evaluate(
         limit: Use only so many images of each dataset.
         shifts: Other labelled datasets by name, each given as `images` is or as a pair of arrays.
         corruptions: True corrupts the images in 15 ways. A folder is read as CIFAR-10-C.
-        sources: Other models on which black-box examples are made.
+        sources: Other models on which black-box examples are made. For a `.tflite` file, an `.onnx`
+            file or a function, the first is the model that it came from, which lends its gradients.
         distances: Find the smallest adversarial distance of all images, or of so many.
         keep_adversarial: Return the adversarial examples too.
+        require: Bounds on figures, such as "robust>=0.5". `Results.passed` says if all were met.
         workdir: A folder for the report. The same call on the same folder resumes.
         progress_folder: Where to keep progress for resuming, if there is no `workdir`.
         on_progress: Is told what is running, and the share of the work that is done.
@@ -76,36 +81,57 @@ def evaluate(
             "Name the threat when the images carry their labels: threats=Linf(8 / 255)."
         )
     check_suite(suite)
-    run, opened = RunFolder.of_model(model), OpenedModel.of(model, pixels, classes)
-    if threats is None:
-        threats = _threats_of(run)
-    source = images if labels is None else (images, labels)
-    pool, left_out = _test_images(run, source, opened.image_shape, columns)
-    opened = opened.settled(pool)
+    requirements = gate.requirements(require)
+    models = list(model) if isinstance(model, list | tuple) else [model]
+    owners = trained_as(models, sources)
+    threats = _threats_of(owners) if threats is None else threats
     threats = [threats] if isinstance(threats, Threat) else list(threats)
+    source = images if labels is None else (images, labels)
+    opened = [OpenedModel.of(each) for each in models]
+    # Among several models, these describe the user's own, since a run knows what it takes.
+    opened = [
+        each
+        if opened[1:] and each.pixels_from == "saved"
+        else OpenedModel.of(each, pixels, classes)
+        for each in opened
+    ]
+    pools, left_out = fair_images.for_models(owners, opened, source, columns)
+    opened = [each.settled(pool) for each, pool in zip(opened, pools, strict=True)]
     settings = {"suite": suite, "limit": limit, "corruptions": paths_in(corruptions), "seed": seed}
+    run = RunFolder.of_model(models[-1])
 
     def measure(progress: files.PathLike | None) -> Results:
-        results = evaluation.evaluate(
-            opened,
-            pool,
-            threats=threats,
-            shifts=shifts,
-            sources=sources,
-            distances=distances,
-            keep_adversarial=keep_adversarial,
-            progress_folder=progress,
-            on_progress=on_progress,
-            **settings,
-        )
-        return with_left_out(results, left_out)
+        found = [
+            evaluation.evaluate(
+                each,
+                pool.first(limit),
+                threats=threats,
+                shifts=shifts,
+                sources=sources,
+                distances=distances,
+                keep_adversarial=keep_adversarial and number == len(models) - 1,
+                progress_folder=progress,
+                on_progress=lambda doing, share, n=number: on_progress(
+                    doing, (n + share) / len(models)
+                ),  # type: ignore[misc]
+                **settings,
+            )
+            for number, (each, pool) in enumerate(zip(opened, pools, strict=True))
+        ]
+        arguments = _arguments(models[-1], owners[-1], opened[-1], source, sources)
+        results = dataclasses.replace(_compared(found), arguments=arguments)
+        return with_left_out(results, left_out).checked(requirements)
 
     if workdir is None:
         return measure(progress_folder)
     folder = RunFolder(workdir)
     identity = {
-        "model": [opened.classifier(pool.image_shape).digest(), opened.convention.pixels],
-        "data": pool.digest(),
+        "model": [
+            part
+            for each, pool in zip(opened, pools, strict=True)
+            for part in (each.classifier(pool.image_shape).digest(), each.convention.pixels)
+        ],
+        "data": pools[-1].digest(),
         "threat": list(map(str, threats)),
         **settings,
     }
@@ -119,19 +145,56 @@ def evaluate(
     return results
 
 
+def _compared(found: list[Results]) -> Results:
+    """The last of `found`, with the others as its baselines and with their notes and warnings."""
+    if len({results.model for results in found}) < len(found):
+        found = [dataclasses.replace(r, model=f"{r.model} ({n})") for n, r in enumerate(found, 1)]
+    *others, last = found
+
+    def gathered(field: str) -> list[str]:
+        own = getattr(last, field)
+        theirs = [(r.model, text) for r in others for text in getattr(r, field) if text not in own]
+        return [*own, *(f"{name}: {text}" for name, text in theirs)]
+
+    baselines = {results.model: results for results in others}
+    notes, warnings = gathered("notes"), gathered("warnings")
+    return dataclasses.replace(last, baselines=baselines, notes=notes, warnings=warnings)
+
+
+def _arguments(
+    model: Any, owner: Any, opened: OpenedModel, source: Any, sources: Sequence[Any]
+) -> dict[str, Any]:
+    """What the verdict needs to write the next command."""
+    run = RunFolder.of_model(owner)
+    stages = run.history()["stages"].values() if run else ()
+    return {
+        "model": as_typed(model),
+        "data": as_typed(run.record["data"]["data"] if run and source is None else source),
+        "source": [] if opened.has_gradients else as_typed(list(sources[:1])),
+        "knows_data": source is None,
+        "is_hardened": any("robust_accuracy" in logs for stage in stages for logs in stage),
+        "is_trainable": opened.has_gradients and not (opened.file and opened.file.is_dir()),
+    }
+
+
 def with_left_out(results: Results, count: int) -> Results:
     """`results`, saying that `count` test images were dropped because the model trained on them."""
     note = f"{count:,} test images were left out, because the model trained on them or on copies."
     return dataclasses.replace(results, left_out=count, notes=[*results.notes, *[note][:count]])
 
 
+def trained_as(models: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
+    """`models`, with a shipped file or a function replaced by the source that it came from."""
+    return [sources[0] if sources and queried.names_one(model) else model for model in models]
+
+
 def chosen_threats(
-    norms: Sequence[str] | None, radii: Sequence[Any] | None, model: Any
+    norms: Sequence[str] | None, radii: Sequence[Any] | None, model: Any, default: Threat = _DEFAULT
 ) -> list[Threat]:
     """What the norms and radii ask for, completed from the run of `model` or from the defaults."""
-    known = _threats_of(RunFolder.of_model(model))
+    known = _threats_of(model if isinstance(model, list) else [model])
     whose = "the run's" if known else "the default"
-    known = known or [Linf(8 / 255)]
+    known = known or [default]
     if not radii:
         if norms and {threat.norm for threat in known} != {norm.lower() for norm in norms}:
             raise InputError(
@@ -158,48 +221,7 @@ def instance_surrogate(run: files.PathLike) -> Surrogate:
     return Surrogate.instance_wise(stored.load(path).model, f"{run} (instance-wise)")
 
 
-def _threats_of(run: RunFolder | None) -> list[Threat]:
-    return [parse(*pair) for pair in run.record["threats"]] if run else []
-
-
-def _test_images(
-    run: RunFolder | None,
-    source: Any,
-    shape: Sequence[int] | None,
-    columns: Mapping[str, str] | None,
-) -> tuple[Pool, int]:
-    """The images to score, and the number that were left out because the run trained on them."""
-    if isinstance(source, list) and len(source) == 1 and isinstance(source[0], str | os.PathLike):
-        (source,) = source
-    if run is None:
-        if source is None:
-            raise InputError("`evaluate` needs --data, unless --model is a run folder.")
-        return data.load(source, shape, columns=columns, for_testing=True).for_testing(), 0
-    settings, seen = run.record["data"], run.seen() or Seen.nothing()
-    if source is None or paths_in(source) == settings["data"] != IN_MEMORY:
-        if IN_MEMORY in (settings["data"], settings["test_data"]):
-            raise InputError(f"{run.path} was given its data in memory, so this needs --data.")
-        if (found := _held_out(run, settings, shape)) is None:
-            raise InputError(
-                f"The data has changed since {run.path} trained on it, so the images that it held "
-                "out cannot be told apart. Give --data that it has never seen."
-            )
-    else:
-        pool = data.load(source, shape, columns=columns, for_testing=True).for_testing()
-        found = pool, 0
-        # A copy of the run's whole data holds its validation images too, which are no fair test.
-        if settings["test_data"] is None and seen.contains(pool).mean() > 0.5:
-            found = _held_out(run, {**settings, "data": source}, shape) or found
-    pool, count = seen.leave_out(found[0])
-    return pool, found[1] + count
-
-
-def _held_out(
-    run: RunFolder, settings: Mapping[str, Any], shape: Sequence[int] | None
-) -> tuple[Pool, int] | None:
-    """The run's test images, if `settings` give the very training images that it had."""
-    splits = open_splits(DataSettings(**settings), shape, version=splits_version(run))
-    if Pool(splits.train.images).digest() != run.record["train_images"]:
-        return None
-    _log.info("Using the test images that the run held out.")
-    return splits.for_testing(), splits.left_out
+def _threats_of(models: Sequence[Any]) -> list[Threat]:
+    """The threats of the last of `models` that is a run."""
+    runs = list(filter(None, map(RunFolder.of_model, models)))
+    return [parse(*pair) for pair in runs[-1].record["threats"]] if runs else []

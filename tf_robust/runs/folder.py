@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from tf_robust.data import Seen
+from tf_robust.data.request import SPLITS_VERSION
 from tf_robust.ground import files
 from tf_robust.ground.errors import InputError
 from tf_robust.runs.settings import Config
 from tf_robust.runtime import cluster
 
 _REPORT = ("results.json", "report.html")
-_EVALUATION = (*_REPORT, "examples.npz", "adversarial_*.npz")
+_EVALUATION = (*_REPORT, "summary.md", "examples.npz", "adversarial_*.npz")
 _TRAINING = ("config.gin", "code", "checkpoints", "tensorboard")
 _NETWORKS = ("model.keras", "encoder.keras", "embedder.keras")
 _RESERVED = {
@@ -71,6 +72,11 @@ class RunFolder:
         """Whether a run has left anything here that would be a pity to lose."""
         patterns = (*_WORK, *_NETWORKS, self.generator.name) if self.record else ()
         return any(next(self.path.glob(pattern), None) for pattern in patterns)
+
+    @property
+    def splits_version(self) -> int:
+        """How the run splits its data. One that has begun keeps the way that it began with."""
+        return int(self.record.get("splits", 1)) if self.has_work else SPLITS_VERSION
 
     def checkpoints(self, stage: str) -> Path:
         return self.path / "checkpoints" / stage

@@ -17,7 +17,6 @@ from tf_robust.proxies import Sampler
 from tf_robust.report import terminal
 from tf_robust.runs import machine, weights
 from tf_robust.runs.folder import RunFolder
-from tf_robust.runs.inputs import splits_version
 from tf_robust.runs.run import Run
 from tf_robust.runs.samples import SampleMaker
 from tf_robust.runs.settings import Config, Experiment, Samples, Stage
@@ -51,7 +50,7 @@ class Generation:
         self._experiment, self._folder = experiment, folder
         earlier = None if experiment.builder else _earlier_generator(experiment.model)
         shape = earlier.image_shape if earlier else None
-        train = open_splits(experiment, shape, version=splits_version(folder)).train
+        train = open_splits(experiment, shape, version=folder.splits_version).train
         self._train, self._generator = train, earlier and earlier.model
         self.stage: ReadyStage | None = None
         source: Sampler | Pool
@@ -76,7 +75,7 @@ class Generation:
         identity = {"training data": train.digest(), **maker.identity()}
         if self._generator and not self.stage:
             identity["model"] = weights.digest(self._generator)
-        version = splits_version(folder)
+        version = folder.splits_version
         with folder.claim("generate", identity, config=config, inputs=self._experiment.sources()):
             missing = sum(shard.size for shard in planned if not shard.path.exists())
             size = missing * math.prod(train.image_shape)

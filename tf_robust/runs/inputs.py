@@ -8,7 +8,7 @@ from typing import Any
 
 from tf_robust import data, models
 from tf_robust.data import Pool, Seen, Splits, mixing, opening
-from tf_robust.data.opening import SPLITS_VERSION, class_count, open_splits
+from tf_robust.data.opening import class_count, open_splits
 from tf_robust.data.request import Request
 from tf_robust.ground.errors import InputError
 from tf_robust.network import OpenedModel
@@ -57,33 +57,31 @@ class Inputs:
         return [pool.digest() for pool in (self.splits.test, *self.shifts.values()) if pool]
 
 
-def splits_version(folder: RunFolder) -> int:
-    """How the run in `folder` splits its data. One that has begun keeps the way that it had."""
-    return int(folder.record.get("splits", 1)) if folder.has_work else SPLITS_VERSION
-
-
 def open_inputs(experiment: Experiment, folder: RunFolder) -> Inputs:
     """Opens everything that the run in `folder` will read, and refuses what does not fit."""
+    version = folder.splits_version
     if experiment.builder is None:
-        inputs = _with_own_model(experiment, splits_version(folder))
+        inputs = _with_own_model(experiment, version)
     elif experiment.pixels not in (None, "0-1") or experiment.new_head or experiment.classes:
         raise InputError(
             "--pixels, --classes and --new_head are for a model of your own, not a zoo network."
         )
     else:
-        splits = open_splits(experiment, version=splits_version(folder))
+        splits = open_splits(experiment, version=version)
         shape = splits.train.image_shape
         model = experiment.builder(shape, _head_width(splits.train))
         inputs = Inputs(Stored(model, shape), _numbered(splits, splits.train))
     train, model = inputs.splits.train, inputs.network.model
-    if splits_version(folder) == 1 and inputs.splits.test:
+    if version == 1 and inputs.splits.test:
         # Release 0.2.0 may have held out copies of training images, which are no fair test.
         test, count = Seen.of(train).leave_out(inputs.splits.test)
         splits = dataclasses.replace(inputs.splits, test=test, left_out=count)
         inputs = dataclasses.replace(inputs, splits=splits)
     if experiment.bayesian:
         model = models.bayesian(model, len(train))
-    proxies = [_open_proxy(source, experiment, inputs.splits) for source in experiment.proxy]
+    proxies = [
+        _open_proxy(source, experiment, inputs.splits, version) for source in experiment.proxy
+    ]
     proxy_test = None
     if proxies and experiment.proxy_test_examples:
         count = min(experiment.proxy_test_examples, len(proxies[0]) // 5)
@@ -185,10 +183,10 @@ def _numbered(splits: Splits, train: Pool) -> Splits:
     return splits.map(lambda pool: pool.aligned(class_count(train), train.classes))
 
 
-def _open_proxy(source: Any, experiment: Experiment, splits: Splits) -> Pool:
+def _open_proxy(source: Any, experiment: Experiment, splits: Splits, version: int) -> Pool:
     pool = data.load(source).train
     if experiment.only_classes:
         pool = dataclasses.replace(pool.only(experiment.only_classes), classes=splits.train.classes)
     pool = mixing.as_proxy(pool, splits.train)
-    mixing.refuse_leaks(pool, splits)
-    return pool
+    cleared = mixing.refuse_leaks(pool, splits)
+    return cleared if version > 1 else pool

@@ -63,6 +63,8 @@ def predict(
     if first := list(itertools.islice(images, _SETTLING_IMAGES)):
         opened = opened.settled(Pool.of(np.stack([image for _, image in first])))
         _log.info("%s", opened.convention)
+        for warning in opened.convention.warnings:
+            _log.warning("%s", warning)
         classifier, images = opened.classifier(shape), itertools.chain(first, images)
         names = opened.classes or [str(index) for index in range(classifier.class_count)]
         while batch := list(itertools.islice(images, classifier.batch_size)):

@@ -42,6 +42,7 @@ class Experiment(DataSettings):
     limit: int | None = None
     shifts: Sequence[Any] = ()
     corruptions: bool | str = False
+    require: Sequence[str] = ()
     builder: Callable[..., Any] | None = dataclasses.field(default=None, init=False)
 
     def inputs_key(self) -> list[Any]:
@@ -161,3 +162,11 @@ def paths_in(setting: Any) -> Any:
         isinstance(leaf, int | float | str | None) for leaf in keras.tree.flatten(setting)
     )
     return setting if is_plain else IN_MEMORY
+
+
+def as_typed(setting: Any) -> list[str] | None:
+    """`setting` as it would stand in a command, or None if it is an object in memory."""
+    paths = setting if isinstance(setting, list) else [setting]
+    if not all(isinstance(path, str | os.PathLike) and path != IN_MEMORY for path in paths):
+        return None
+    return list(map(os.fspath, paths))

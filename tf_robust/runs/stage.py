@@ -55,7 +55,8 @@ class ReadyStage:
         self.pool = (
             data.load(stage.data, splits.train.image_shape).train if stage.data else splits.train
         )
-        self.pool = self.pool.first(stage.examples)
+        take = self.pool.first if folder.splits_version > 1 else self.pool.head
+        self.pool = take(stage.examples)
         self._validation = splits.validation
         self._source = self._mixed(proxies)
         self._batch_size = stage.batch_size or _batch_size_for(self.pool)

@@ -14,7 +14,7 @@ from tf_robust.ground.errors import InputError
 from tf_robust.report.sweep import Summary
 from tf_robust.runs import machine, scheduler, weights
 from tf_robust.runs.folder import RunFolder
-from tf_robust.runs.inputs import open_inputs, splits_version
+from tf_robust.runs.inputs import open_inputs
 from tf_robust.runs.run import Run
 from tf_robust.runs.scheduler import Trial
 from tf_robust.runs.settings import Experiment
@@ -100,7 +100,7 @@ def _check_inputs(trials: Sequence[tuple[Trial, Experiment]]) -> None:
     for trial, experiment in trials:
         if not trial.folder.has_work:
             continue
-        key = repr((experiment.inputs_key(), splits_version(trial.folder)))
+        key = repr((experiment.inputs_key(), trial.folder.splits_version))
         if key not in digests:
             inputs = open_inputs(experiment, trial.folder)
             digests[key] = inputs.identity(), inputs.test_digests()

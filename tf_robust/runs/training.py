@@ -7,12 +7,12 @@ from typing import Any
 import keras
 
 from tf_robust.data import Pool, Seen
-from tf_robust.evaluation import corrupted
+from tf_robust.evaluation import corrupted, gate
 from tf_robust.evaluation.suite_run import check_suite
 from tf_robust.network import stored
 from tf_robust.runs import closing, machine, weights
 from tf_robust.runs.folder import RunFolder
-from tf_robust.runs.inputs import open_inputs, splits_version
+from tf_robust.runs.inputs import open_inputs
 from tf_robust.runs.run import Run
 from tf_robust.runs.settings import Config, Experiment, Stage, paths_in
 from tf_robust.runs.stage import ReadyStage
@@ -32,6 +32,7 @@ class Training:
 
     def __init__(self, experiment: Experiment, stages: dict[str, Stage], folder: RunFolder) -> None:
         check_suite(experiment.suite)
+        gate.requirements(experiment.require)
         keras.utils.set_random_seed(experiment.seed)
         self.experiment, self.folder = experiment, folder
         self.inputs = inputs = open_inputs(experiment, folder)
@@ -60,7 +61,7 @@ class Training:
     def run(self, config: Config) -> Run:
         """Trains each stage, or resumes it, and then evaluates and exports the model."""
         folder, inputs, last = self.folder, self.inputs, self.stages[-1]
-        identity, version = inputs.identity(), splits_version(folder)
+        identity, version = inputs.identity(), folder.splits_version
         identity["training data"] += [s.pool.digest() for s in self.stages if s.settings.data]
         with folder.claim("train", identity, config=config, inputs=self.experiment.sources()):
             if cluster.is_chief():

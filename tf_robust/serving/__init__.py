@@ -1,5 +1,5 @@
-"""Writes SavedModels that TensorFlow Serving can load."""
+"""Exports a classifier as a SavedModel for TensorFlow Serving, or as a LiteRT or ONNX file."""
 
-from tf_robust.serving.saved_model import export
+from tf_robust.serving.exporting import write
 
-__all__ = ["export"]
+__all__ = ["write"]

@@ -8,12 +8,13 @@ from tf_robust.runs import evaluating
 from tf_robust.runs.inputs import short_names
 from tf_robust.runtime import cluster
 
-_SAME_NAMES = ("suite", "pixels", "classes", "columns", "limit", "seed", "workdir")
+_SAME_NAMES = ("suite", "pixels", "classes", "columns", "limit", "require", "seed", "workdir")
 
 
 def run(flags: dict[str, Any]) -> None:
     with shared.model_job(flags) as strategy, strategy.scope():
-        threats = evaluating.chosen_threats(flags.get("norm"), flags.get("epsilon"), flags["model"])
+        owners = evaluating.trained_as(flags["model"], flags.get("source", ()))
+        threats = evaluating.chosen_threats(flags.get("norm"), flags.get("epsilon"), owners)
         instance_wise = map(evaluating.instance_surrogate, flags.get("instance_source", ()))
         with terminal.progress("Evaluate") as tell:
             results = evaluating.evaluate(

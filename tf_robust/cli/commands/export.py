@@ -1,21 +1,17 @@
-"""`tf-robust export`: adds a version to a folder that TensorFlow Serving watches."""
+"""`tf-robust export`: writes a model for serving or for a phone."""
 
 from typing import Any
 
-from tf_robust import data, serving
 from tf_robust.cli import shared
-from tf_robust.network import OpenedModel
 from tf_robust.report import terminal
+from tf_robust.runs.exporting import export
+
+_SAME_NAMES = ("format", "quantize", "pixels", "classes", "columns")
 
 
 def run(flags: dict[str, Any]) -> None:
     with shared.model_job(flags):
-        opened, images = (
-            OpenedModel.of(flags["model"], flags.get("pixels"), flags.get("classes")),
-            None,
+        options = {name: flags.get(name) for name in _SAME_NAMES}
+        terminal.show(
+            str(export(flags["model"], flags["output"], images=flags.get("data"), **options))
         )
-        if "data" in flags:
-            images = data.load(
-                flags["data"], opened.image_shape, columns=flags.get("columns")
-            ).train
-        terminal.show(str(serving.export(opened, flags["output"], images=images)))

@@ -4,15 +4,10 @@ from typing import Any
 
 from tf_robust.cli import shared
 from tf_robust.recipes import jobs
-from tf_robust.report import terminal
 from tf_robust.runtime import cluster
 
 
 def run(flags: dict[str, Any]) -> None:
     done = jobs.train(**flags)
     if done.results and cluster.is_chief():
-        if done.before:
-            terminal.show("Before training")
-            terminal.show(done.before.table())
-            terminal.show("After training")
         shared.show_results(done.results)
