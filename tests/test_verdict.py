@@ -75,6 +75,7 @@ def test_the_paired_test_is_mcnemars(gained, lost, alike):
     expected = scipy.stats.binomtest(gained, gained + lost).pvalue if gained + lost else 1
     assert found.p_value == pytest.approx(expected)
     assert found.interval[0] <= after.mean() - before.mean() <= found.interval[1]
+    assert found.is_real == (found.interval[0] > 0 or found.interval[1] < 0)
 
 
 def test_a_class_is_called_weak_only_beyond_chance():

@@ -24,7 +24,8 @@ class Difference(NamedTuple):
     Attributes:
         test: What was measured, such as "Clean" or a threat.
         before, after: The baseline's accuracy, and the model's.
-        interval: The 95% interval of `after - before` (Agresti and Min 2005).
+        interval: The 95% interval of `after - before` (Agresti and Min 2005). It is widened to
+            reach zero where the exact test finds no difference, so that the two never disagree.
         p_value: Of McNemar's exact test, on the images that only one of the two gets right.
         is_real: Whether chance is an unlikely cause, allowing for the number of baselines.
     """
@@ -47,9 +48,11 @@ class Difference(NamedTuple):
         count = len(before) + 2
         middle = (gained - lost) / count
         margin = 1.96 * math.sqrt(gained + lost + 1 - (gained - lost) ** 2 / count) / count
-        bounds = max(middle - margin, -1.0), min(middle + margin, 1.0)
+        low, high = max(middle - margin, -1.0), min(middle + margin, 1.0)
+        is_real = p_value < SIGNIFICANCE / baselines
+        bounds = (low, high) if is_real else (min(low, 0.0), max(high, 0.0))
         means = float(before.mean()), float(after.mean())
-        return cls(baseline, test, *means, bounds, p_value, p_value < SIGNIFICANCE / baselines)
+        return cls(baseline, test, *means, bounds, p_value, is_real)
 
 
 def weakest_classes(labels: np.ndarray, successes: np.ndarray) -> list[int]:
