@@ -3,6 +3,7 @@
 import dataclasses
 import io
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -10,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from tf_robust import InputError, load, mix
+from tf_robust import InputError, Standard, load, mix
 from tf_robust.data import Pool, Seen, Splits, conform, copies
 from tf_robust.data.opening import DataSettings, open_splits
 from tf_robust.data.splits import hold_out
@@ -136,3 +137,17 @@ def test_data_in_memory_opens_as_its_file_does(tmp_path):
         for data in (str(tmp_path / "a.npz"), *forms)
     }
     assert len(digests) == 1
+
+
+def test_fit_validates_on_images_that_it_does_not_train_on():
+    images = scenes(24)
+    # The model takes its channels first, and always answers class 0.
+    always = keras.layers.Dense(2, kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input((3, 32, 32)), keras.layers.Flatten(), always])
+    always.bias.assign([5.0, 0.0])
+    trainer = Standard(model)
+    trainer.compile(keras.optimizers.SGD(0.0))
+    validation = np.concatenate([images[:12], images[16:]]), np.repeat([0, 1], [12, 8])
+    logs = trainer.fit(images[:16], np.zeros(16, int), validation_data=validation, verbose=0)
+    assert logs.history["val_accuracy"] == [0]
+    np.testing.assert_array_equal(trainer.predict(images[:2], verbose=0), [[5, 0], [5, 0]])

@@ -124,6 +124,16 @@ def test_warnings_that_differ_in_a_percentage_are_counted_as_one():
     assert summary.warnings == ["2 of 3 trials, such as a: It broke 1.5%.", "1 of 3 trials: Few."]
 
 
+def test_a_column_holds_audited_trials_too_and_no_unknown_figure():
+    def trial(attack, accuracy):
+        threat = {"norm": "linf", "epsilon": 0.1, "attack": attack, "robust_accuracy": accuracy}
+        rest = {"shifts": {}, "corruptions": {}, "warnings": [], "threats": [threat]}
+        return attack, {}, {"examples": 9, "data": "", "clean_accuracy": 1, **rest}
+
+    trials = [trial("A", 0.5), trial("A + repaired gradients", 0.25), trial("A + Square", None)]
+    assert Summary.of(trials).rows[0].scores["ℓ∞ 0.1, A"] == [0.5, 0.25]
+
+
 def test_each_gpu_runs_one_trial_at_a_time(tmp_path, monkeypatch):
     start, started = subprocess.Popen, []
 

@@ -98,9 +98,10 @@ class Trainer(Fitting):
         return Outcome(losses.cross_entropy(logits, batch.targets), logits)
 
     def call(self, images: tf.Tensor, training: bool = False) -> tf.Tensor:
-        return self.model(
-            models.SCALINGS[self.pixels or "0-1"](to_floats(images)), training=training
-        )
+        if self.classifies:
+            return self.network.model(to_floats(images), training=training)
+        scale = models.SCALINGS[self.pixels or "0-1"]
+        return self.model(scale(to_floats(images)), training=training)
 
     def build(self, input_shape: Sequence[Any]) -> None:
         with self.distribute_strategy.scope():

@@ -1,6 +1,7 @@
 """Turns the arguments of `fit` and `evaluate` into checked datasets of one form."""
 
 import dataclasses
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from tf_robust.data import datasets, stream
+from tf_robust.data.copies import Seen
 from tf_robust.data.pool import Pool
 from tf_robust.ground.errors import InputError
 
 DEFAULT_BATCH_SIZE = 128
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +59,16 @@ class Feed:
             source = stream.Stream([datasets.to_pool(source)])
         pools = [change(pool) for pool in source.pools]
         return Feed(stream.Stream(pools, source.shares.tolist(), source.weights), size)
+
+    def unseen_of(self, validation: Pool) -> Pool:
+        """`validation` without copies of the images in the first pool, unless it is all copies."""
+        if not isinstance(self.source, stream.Stream):
+            return validation
+        seen = Seen.of(self.source.pools[0])
+        if seen.contains(validation).all():
+            _log.warning("Every validation image is a training image, so its scores are too high.")
+            return validation
+        return seen.leave_out(validation)[0]
 
     def steps_per_epoch(self) -> int | None:
         if isinstance(self.source, stream.Stream):

@@ -126,8 +126,9 @@ class Fitting(keras.Model):  # type: ignore[misc]
         """As in Keras, on arrays, a `tf.data.Dataset`, a `Pool` or the stream of `mix`.
 
         Batches from arrays are always full, and of 128 images by default. `validation_split` is
-        drawn from each class. With a `Checkpoints` callback, training resumes from the newest
-        checkpoint in its folder. `initial_step` says how many steps of `initial_epoch` are done.
+        drawn from each class, and arrays of `validation_data` lose any copies of training images.
+        With a `Checkpoints` callback, training resumes from the newest checkpoint in its folder.
+        `initial_step` says how many steps of `initial_epoch` are done.
         """
         if validation_split and validation_data is None:
             if sample_weight is not None:
@@ -136,6 +137,8 @@ class Fitting(keras.Model):  # type: ignore[misc]
             x, validation_data = splits.hold_out(pool, round(validation_split * len(pool)))
         feed = Feed.of(x, y, batch_size, sample_weight)
         self.prepare(feed, epochs)
+        if isinstance(validation_data, tuple):
+            validation_data = feed.unseen_of(datasets.as_pool(validation_data, None))
         feed = self.training_feed(feed)
         steps = steps_per_epoch or feed.steps_per_epoch()
         if steps is None:

@@ -191,7 +191,10 @@ def _scores(results: dict[str, Any], own_threat: bool) -> Iterator[tuple[str, bo
             for found in part["threats"]:
                 threat = threats.parse(found["norm"], found["epsilon"])
                 name = "Own threat" if own_threat and len(part["threats"]) == 1 else threat
-                yield f"{name}, {found['attack']}{where}", True, found["robust_accuracy"]
+                # The audit adds attacks for some trials only, and these belong in the same column.
+                suite = found["attack"].partition(" + ")[0]
+                if found["robust_accuracy"] is not None:
+                    yield f"{name}, {suite}{where}", True, found["robust_accuracy"]
     for name, accuracy in results["shifts"].items():
         yield f"Shift: {name}", False, accuracy
     for source, table in results["corruptions"].items():
