@@ -21,6 +21,7 @@ py_library(
 ) for command in [
     "train",
     "evaluate",
+    "certify",
     "generate",
     "rank",
     "sweep",

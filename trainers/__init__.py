@@ -8,6 +8,7 @@ from tf_robust.trainers.linear import LinearProbe
 from tf_robust.trainers.madry import Madry
 from tf_robust.trainers.mart import MART
 from tf_robust.trainers.me_ada import MEADA
+from tf_robust.trainers.noise import NoiseConsistency
 from tf_robust.trainers.par import PAR
 from tf_robust.trainers.rocl import RoCL
 from tf_robust.trainers.selection import KeepBest
@@ -26,6 +27,7 @@ OBJECTIVES = (
     LinearProbe,
     SelfSupervisedMadry,
     FlowMatching,
+    NoiseConsistency,
 )
 
 __all__ = [
@@ -40,6 +42,7 @@ __all__ = [
     "KeepBest",
     "LinearProbe",
     "Madry",
+    "NoiseConsistency",
     "Outcome",
     "RoCL",
     "SelfSupervisedMadry",

@@ -6,9 +6,9 @@ import keras
 import tensorflow as tf
 
 from tf_robust import losses
-from tf_robust.attacks.pgd import PGD, LossFn, pgd20
+from tf_robust.attacks.pgd import LossFn
+from tf_robust.attacks.training import AttackLike, as_attack, for_validation, parts
 from tf_robust.ground.batch import Batch
-from tf_robust.ground.errors import InputError
 from tf_robust.ground.rng import Rng
 from tf_robust.network import LogitsFn
 from tf_robust.schedules import Ramp
@@ -23,10 +23,13 @@ class AdversarialTrainer(Trainer):
     """A trainer whose objective gets `batch.adversarial`, made by `attack`.
 
     Validation always runs PGD-20 at the full ε, whatever training runs, so that a model which
-    has only learnt to fool a short attack is seen for what it is.
+    has only learnt to fool a short attack is seen for what it is. Against a patch or a pose it
+    likewise takes 20 steps or draws.
 
     Args:
-        attack: Runs with the model in inference mode, and changes none of its weights.
+        attack: An attack such as `PGD(Linf(8 / 255))`, or a threat such as `Patch(0.05)`, which
+            gets its usual attack. With a list, each image trains on the worst of them. Attacks run
+            the model in inference mode, and change none of its weights.
         ramp: Raises ε gradually at the start.
         attack_batch_statistics: Let BatchNorm normalise by the batch during the attack.
         weight_perturbation: AWP's size, such as 0.005. The gradient is then taken where each
@@ -38,7 +41,7 @@ class AdversarialTrainer(Trainer):
     def __init__(
         self,
         model: keras.Model,
-        attack: PGD,
+        attack: AttackLike,
         *,
         ramp: Ramp | None = None,
         attack_batch_statistics: bool = False,
@@ -47,9 +50,7 @@ class AdversarialTrainer(Trainer):
         **options: Any,
     ) -> None:
         super().__init__(model, **options)
-        if not isinstance(attack, PGD):
-            raise InputError(f"The attack must be like PGD(Linf(8 / 255)), not {attack!r}.")
-        self.attack, self.ramp = attack, ramp
+        self.attack, self.ramp = as_attack(attack), ramp
         self.attack_batch_statistics = attack_batch_statistics
         self.weight_perturbation = weight_perturbation
         self._recovery = Recovery() if recover else None
@@ -67,7 +68,8 @@ class AdversarialTrainer(Trainer):
         return 1.0
 
     def build_objective(self, image_shape: tuple[int, ...]) -> None:
-        self.attack.threat.check_fits(image_shape)
+        for part in parts(self.attack):
+            part.threat.check_fits(image_shape)
 
     def perturb(self, batch: Batch, rng: Rng) -> Batch:
         logits_fn = self.network.frozen(batch_statistics=self.attack_batch_statistics)
@@ -99,6 +101,6 @@ class AdversarialTrainer(Trainer):
     def assess(self, batch: Batch, rng: Rng) -> Outcome:
         logits_fn = self.network.frozen()
         loss_fn = AdversarialTrainer.attack_loss(self, logits_fn, batch)
-        attack = pgd20(self.attack.threat)
+        attack = for_validation(self.attack)
         logits = logits_fn(attack(loss_fn, batch.images, rng, scale=self.validation_scale()).images)
         return Outcome(losses.cross_entropy(logits, batch.targets), logits_fn(batch.images), logits)

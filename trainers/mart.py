@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from tf_robust import losses
-from tf_robust.attacks.pgd import PGD
+from tf_robust.attacks.training import AttackLike
 from tf_robust.ground.batch import Batch
 from tf_robust.ground.rng import Rng
 from tf_robust.trainers.adversarial import AdversarialTrainer
@@ -17,7 +17,7 @@ class MART(AdversarialTrainer):
     """Minimises CE(x′, y) - ln(1 - max p_wrong(x′)) + weight · (1 - p_y(x)) · KL(p(x) ‖ p(x′))."""
 
     def __init__(
-        self, model: keras.Model, attack: PGD, *, weight: float = 6.0, **options: Any
+        self, model: keras.Model, attack: AttackLike, *, weight: float = 6.0, **options: Any
     ) -> None:
         super().__init__(model, attack, **options)
         self.weight = weight

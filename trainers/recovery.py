@@ -8,6 +8,7 @@ import numpy as np
 import scipy.special
 
 from tf_robust.attacks.pgd import PGD
+from tf_robust.attacks.training import as_attack, parts
 from tf_robust.trainers.fitting import State
 
 SAFE_STEPS = 7
@@ -29,18 +30,18 @@ class Recovery(keras.callbacks.Callback):  # type: ignore[misc]
         self._steps = 0
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if self._steps > self.model.attack.steps:
+        if self._steps > self._shortest():
             self._strengthen()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         trainer = self.model
         # During a ramp, training meets a smaller ε than validation does.
         ramping = trainer.ramp and trainer.clock.progress() <= trainer.ramp.share
-        if "val_robust_accuracy" not in logs or ramping or trainer.attack.steps >= SAFE_STEPS:
+        if "val_robust_accuracy" not in logs or ramping or self._shortest() >= SAFE_STEPS:
             return
         score, best = logs["val_robust_accuracy"], float(self._best.get("score", 0))
         if has_collapsed(logs["robust_accuracy"], score, best, trainer.scores.count()):
-            self._steps = min(2 * trainer.attack.steps + 1, SAFE_STEPS)
+            self._steps = min(2 * self._shortest() + 1, SAFE_STEPS)
             _log.warning(
                 "Catastrophic overfitting in epoch %d: %.0f%% under the training attack, but "
                 "%.0f%% under PGD-20. Training goes on from the best weights, with PGD-%d.",
@@ -63,8 +64,20 @@ class Recovery(keras.callbacks.Callback):  # type: ignore[misc]
         self._best = dict(state)
         self._steps = int(self._best.pop("steps", 0))
 
+    def _shortest(self) -> int:
+        """The steps of the trainer's shortest PGD. Other attacks are not watched."""
+        steps = [part.steps for part in parts(self.model.attack) if isinstance(part, PGD)]
+        return min(steps, default=SAFE_STEPS)
+
     def _strengthen(self) -> None:
-        self.model.attack = PGD(self.model.attack.threat, self._steps)
+        self.model.attack = as_attack(
+            [
+                PGD(part.threat, self._steps)
+                if isinstance(part, PGD) and part.steps < self._steps
+                else part
+                for part in parts(self.model.attack)
+            ]
+        )
         self.model.make_train_function(force=True)
 
 

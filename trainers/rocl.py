@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tf_robust import models
 from tf_robust.attacks.instance import instance_loss
-from tf_robust.attacks.pgd import PGD
+from tf_robust.attacks.training import AttackLike, as_attack, parts
 from tf_robust.augment import SimCLRViews
 from tf_robust.ground.batch import Batch
 from tf_robust.ground.errors import InputError
@@ -42,7 +42,7 @@ class RoCL(Trainer):
     def __init__(
         self,
         model: keras.Model,
-        attack: PGD | None = None,
+        attack: AttackLike | None = None,
         *,
         augment: Any = SimCLRViews(),  # noqa: B008 - frozen
         temperature: float = 0.5,
@@ -60,14 +60,15 @@ class RoCL(Trainer):
             raise InputError(
                 "Contrastive learning needs an augmentation that makes two views differ."
             )
-        self.attack, self.ramp, self.supervised = attack, ramp, supervised
+        self.attack = None if attack is None else as_attack(attack)
+        self.ramp, self.supervised = ramp, supervised
         self.contrastive = Contrastive(temperature, formula)
         self.adversarial_weight = adversarial_weight
         self.projector = models.projector(*projector_sizes)
 
     def whole_model(self, image_shape: tuple[int, ...]) -> keras.Model:
-        if self.attack:
-            self.attack.threat.check_fits(image_shape)
+        for part in parts(self.attack) if self.attack else ():
+            part.threat.check_fits(image_shape)
         if logits.are_probabilities(
             self.model(logits.probe_images(image_shape)).numpy().reshape(4, -1)
         ):

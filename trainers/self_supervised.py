@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from tf_robust import losses, models
-from tf_robust.attacks.pgd import PGD
+from tf_robust.attacks.training import AttackLike
 from tf_robust.ground.batch import Batch
 from tf_robust.ground.rng import Rng
 from tf_robust.losses.contrastive import Contrastive, unit
@@ -30,7 +30,7 @@ class SelfSupervisedMadry(AdversarialTrainer):
     def __init__(
         self,
         model: keras.Model,
-        attack: PGD,
+        attack: AttackLike,
         *,
         contrastive_weight: float = 1.0,
         temperature: float = 0.5,

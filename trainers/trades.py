@@ -7,6 +7,7 @@ import keras
 
 from tf_robust import losses
 from tf_robust.attacks.pgd import PGD, LossFn
+from tf_robust.attacks.training import AttackLike, as_attack, parts
 from tf_robust.ground.batch import Batch
 from tf_robust.ground.rng import Rng
 from tf_robust.network import LogitsFn
@@ -29,7 +30,7 @@ class TRADES(AdversarialTrainer):
     def __init__(
         self,
         model: keras.Model,
-        attack: PGD,
+        attack: AttackLike,
         *,
         weight: float = 6.0,
         attack_divergence: bool = True,
@@ -39,7 +40,14 @@ class TRADES(AdversarialTrainer):
         self.weight, self.attack_divergence = weight, attack_divergence
         if attack_divergence:
             # The divergence is flat at the clean image, so the attack has to start off it.
-            self.attack = dataclasses.replace(attack, noise=max(attack.noise, _LEAST_NOISE))
+            self.attack = as_attack(
+                [
+                    dataclasses.replace(part, noise=max(part.noise, _LEAST_NOISE))
+                    if isinstance(part, PGD)
+                    else part
+                    for part in parts(self.attack)
+                ]
+            )
 
     def attack_loss(self, logits_fn: LogitsFn, batch: Batch) -> LossFn:
         if not self.attack_divergence:

@@ -12,14 +12,14 @@ from tf_robust import losses
 from tf_robust.attacks.search import Noise, Search, SearchState, averaged, keep_better
 from tf_robust.ground import rows
 from tf_robust.network import LogitsFn
-from tf_robust.threats import L1, Linf, Threat, finite
+from tf_robust.threats import L1, Ball, Linf, finite
 
 CROSS_ENTROPY, DLR = -1, -2
 """Values of `targets` that choose an untargeted loss."""
 
 
 def make_apgd(
-    frozen: Callable[[], LogitsFn], shape: tuple[int, ...], threat: Threat, **options: Any
+    frozen: Callable[[], LogitsFn], shape: tuple[int, ...], threat: Ball, **options: Any
 ) -> Search:
     """APGD in the norm of `threat`."""
     return (_Sparse if isinstance(threat, L1) else _Dense)(frozen, shape, threat, **options)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_robust.ground.errors import InputError
 from tf_robust.ground.rng import Rng
 from tf_robust.runtime import parallel
-from tf_robust.threats import Threat
+from tf_robust.threats import Ball
 
 LossFn = Callable[[tf.Tensor], tf.Tensor]
 """From a batch of images to one loss an image."""
@@ -37,7 +37,7 @@ class PGD:
         project: Whether to stay in the ball. Pixels stay in [0, 1] regardless.
     """
 
-    threat: Threat
+    threat: Ball
     steps: int = 10
     step_size: float | None = None
     relative_step: float | None = None
@@ -45,8 +45,11 @@ class PGD:
     project: bool = True
 
     def __post_init__(self) -> None:
-        if not isinstance(self.threat, Threat):
-            raise InputError(f"PGD needs a threat such as Linf(8 / 255), not {self.threat!r}.")
+        if not isinstance(self.threat, Ball):
+            raise InputError(
+                f"PGD needs a threat such as Linf(8 / 255), not {self.threat!r}. A Patch or a "
+                "Spatial is given to a trainer as it is, or in a PatchPGD or a WorstOfK."
+            )
         if self.steps < 1:
             raise InputError(f"PGD needs at least one step, not {self.steps}.")
         if self.step_size is not None and self.relative_step is not None:
@@ -110,19 +113,19 @@ class PGD:
         return min(2.5 / self.steps, _LONGEST_STEP)
 
 
-def FGSM(threat: Threat, *, random_start: bool = False) -> PGD:  # noqa: N802
+def FGSM(threat: Ball, *, random_start: bool = False) -> PGD:  # noqa: N802
     """One step of ε (Goodfellow et al. 2015), or of 1.25 ε from noise (Wong et al. 2020)."""
     if random_start:
         return PGD(threat, steps=1, relative_step=1.25)
     return PGD(threat, steps=1, relative_step=1.0, noise=0.0)
 
 
-def NFGSM(threat: Threat) -> PGD:  # noqa: N802
+def NFGSM(threat: Ball) -> PGD:  # noqa: N802
     """Noise of 2 ε and one unprojected step of ε (de Jorge et al. 2022). For training only."""
     return PGD(threat, steps=1, relative_step=1.0, noise=2.0, project=False)
 
 
-def pgd20(threat: Threat) -> PGD:
+def pgd20(threat: Ball) -> PGD:
     """The attack that this project calls PGD-20: 20 steps of ε/10 from one random start."""
     return PGD(threat, steps=20, relative_step=0.1)
 

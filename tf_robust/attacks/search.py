@@ -38,7 +38,7 @@ class Search(abc.ABC):
     Args:
         frozen: Makes the function from images to logits. It is called once a chunk.
         shape: That of one image.
-        threat: Gives the norm.
+        threat: Gives the norm, or is the patch or the poses that the subclass searches.
         fused: Compile the arithmetic between the model's passes, which repays long runs.
         gradient: The gradient to follow. By default it is the model's own.
     """
@@ -57,7 +57,8 @@ class Search(abc.ABC):
         gradient: Gradient | None = None,
     ) -> None:
         self.gradient = gradient or Own()
-        self.shape, self.threat, self._frozen, self._fused = shape, threat, frozen, fused
+        self.shape, self._frozen, self._fused = shape, frozen, fused
+        self.threat: Any = threat
         self._chunk = parallel.Compiled(self._run_chunk, fused=fused)
 
     @abc.abstractmethod

@@ -11,14 +11,14 @@ from tf_robust import losses, runtime
 from tf_robust.attacks.search import Noise, Search, SearchState, keep_better
 from tf_robust.ground import rows
 from tf_robust.network import LogitsFn
-from tf_robust.threats import L1, Linf, Threat
+from tf_robust.threats import L1, Ball, Linf
 
 _FIRST_AREA = 0.8
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 
 
 def make_square(
-    frozen: Callable[[], LogitsFn], shape: tuple[int, ...], threat: Threat, **options: Any
+    frozen: Callable[[], LogitsFn], shape: tuple[int, ...], threat: Ball, **options: Any
 ) -> Search:
     """Square in the norm of `threat`."""
     return (_Flat if isinstance(threat, Linf) else _Peaked)(frozen, shape, threat, **options)

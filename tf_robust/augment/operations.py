@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from tf_robust.augment import colour
-from tf_robust.augment.geometry import warp
 from tf_robust.ground import rows
+from tf_robust.ground.warping import warp
 
 
 def apply_each(

@@ -51,7 +51,7 @@ class Command:
         lines = [" ".join(usage), "", textwrap.fill(f"{self.summary} {self.notes}", width), ""]
         for flag in self.names:
             keyword = KEYWORDS[flag]
-            head = f"  --{'[no]' * (flag in ('xla', 'fast_path'))}{flag}".ljust(_INDENT)
+            head = f"  --{'[no]' * (flag in ('xla', 'fast_path', 'attack'))}{flag}".ljust(_INDENT)
             text = keyword.help + " It may be repeated." * keyword.repeats
             lines.append(
                 textwrap.fill(text, width, initial_indent=head, subsequent_indent=" " * _INDENT)
@@ -74,12 +74,23 @@ COMMANDS = {
         [
             *("data", "columns", "norm", "epsilon", "suite", "limit", "shift", "corruptions"),
             *("corruption_data", "source", "instance_source", "distances", "save_adversarial"),
-            *("require", "seed", *_MODEL),
+            *("patch", "rotation", "translation", "require", "seed", *_MODEL),
         ],
         notes="A run folder supplies its own test images and threat. --norm and --epsilon repeat: "
-        "in pairs, or one norm with several radii. Repeat --model to compare the last with the "
-        "others. The exit status is 3 if a figure fails a --require.",
+        "in pairs, or one norm with several radii. --patch, --rotation and --translation are "
+        "evaluated alone, unless a --norm or --epsilon is given too. Repeat --model to compare "
+        "the last with the others. The exit status is 3 if a figure fails a --require.",
         repeated=["model"],
+    ),
+    "certify": Command(
+        "Prove an ℓ2 radius for each image by randomised smoothing.",
+        ["model", "workdir"],
+        [
+            *("data", "columns", "sigma", "radius", "draws", "alpha", "attack", "limit"),
+            *("require", "seed", *_MODEL),
+        ],
+        notes="The guarantee is for the smoothed classifier, which `export --sigma` serves. A run "
+        "folder supplies its own test images, and one of the `certified` recipe its --sigma.",
     ),
     "generate": Command(
         "Train a generator on your images, and sample it for `train --proxy`.",
@@ -103,8 +114,9 @@ COMMANDS = {
     "export": Command(
         "Write a SavedModel for TensorFlow Serving, or a LiteRT or ONNX file.",
         ["model", "output"],
-        ["format", "quantize", "data", "columns", *_MODEL],
-        notes="With --data, the model's pixels and class order are measured on those images.",
+        ["format", "quantize", "sigma", "draws", "data", "columns", *_MODEL],
+        notes="With --data, the model's pixels and class order are measured on those images. "
+        "With --sigma, the smoothed classifier is served, as it is for a `certified` run.",
     ),
     "predict": Command(
         "Classify image files, and print a line of CSV for each.", ["model"], _MODEL, files=True

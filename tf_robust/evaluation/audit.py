@@ -19,7 +19,7 @@ from tf_robust.network import Classifier, LogitsFn
 from tf_robust.network.gradients import Estimated, Gradient, Own, Repaired
 from tf_robust.network.gradients_trace import Trace
 from tf_robust.runtime import parallel
-from tf_robust.threats import Linf, Threat
+from tf_robust.threats import Ball, Linf
 
 LARGEST_ESTIMATED = 4096
 """The most values that an image may have if its gradient is to be estimated from queries."""
@@ -82,7 +82,7 @@ class Auditor:
         self._slope[np.arange(count), rivals] = 1
         self._compiled = parallel.Compiled(self._compare)
 
-    def __call__(self, threat: Threat) -> Audit:
+    def __call__(self, threat: Ball) -> Audit:
         per_value = threat.epsilon / threat.diameter(self._classifier.image_shape)
         noise = np.random.default_rng(0).uniform(-1, 1, self._images.shape)
         # Reflecting the noise at the edges of the pixel box leaves no two values tied.

@@ -21,10 +21,13 @@ def about_data(results: Results, convention: Convention) -> Iterator[str]:
     lucky = hits == 0 or (scipy.special.bdtrc(hits - 1, count, chance) > 0.01 and hits < count)
     one_answer = len(set(results.predictions)) == 1 < len(set(results.labels))
     guessing = one_answer or (lucky and hits / count < chance + 0.1)
+    cause = "be untrained, or made for other data"
+    if results.certificate:
+        cause = "not have been trained under this much noise"
     if guessing and not convention.warnings:
         yield (
             f"Clean accuracy of {hits / count:.1%} is no better than guessing ({chance:.0%}), so "
-            "the robust figures mean little. The model may be untrained, or made for other data."
+            f"the robust figures mean little. The model may {cause}."
         )
     if count < _FEW_IMAGES:
         yield f"With only {count} images, read the intervals rather than the figures."

@@ -11,7 +11,7 @@ from tf_robust.evaluation.ledger import Ledger
 from tf_robust.evaluation.suite_run import SuiteRun, audits_of, blocks
 from tf_robust.ground.errors import InputError
 from tf_robust.network import Classifier
-from tf_robust.threats import Threat
+from tf_robust.threats import Ball, Threat
 
 
 def attack(
@@ -34,7 +34,7 @@ def attack(
         model: Anything that `evaluate` takes.
         images: An array of uint8 or of floats in [0, 1], or anything else that `evaluate` takes.
         labels: The true class indices, or None for images that carry their labels.
-        threat: How far an image may move, such as `Linf(8 / 255)`.
+        threat: How far an image may move, such as `Linf(8 / 255)` or `Patch(0.05)`.
         targets: The index of the output that the model should choose instead, for each image or
             one for all. By default any wrong answer will do.
         pixels: What the model expects, as for `evaluate`.
@@ -46,9 +46,11 @@ def attack(
     threat.check_fits(pool.image_shape)
     logits = classifier.logits_of(pool)
     if targets is not None:
+        if not isinstance(threat, Ball):
+            raise InputError(f"targets need a norm ball. Leave them out for {threat}.")
         return _toward(classifier, pool, logits, _checked(targets, *logits.shape), threat, seed)
     suite = SuiteRun(classifier, pool, logits, "fast", seed, keep_adversarial=True)
-    suite.has_gradients = opened.has_gradients
+    suite.has_gradients, suite.fits_stickers = opened.has_gradients, False
     (result,), _ = suite.run([threat], lambda doing, share: None)
     return np.asarray(result.adversarial)
 
@@ -72,7 +74,7 @@ def _toward(
     pool: Pool,
     logits: np.ndarray,
     targets: np.ndarray,
-    threat: Threat,
+    threat: Ball,
     seed: int,
 ) -> np.ndarray:
     audit = audits_of(classifier, pool, [threat])[threat]

@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -11,10 +11,15 @@ from tf_robust.attacks.search import Search, SearchState
 from tf_robust.evaluation.ledger import Ledger
 from tf_robust.network import Classifier
 from tf_robust.network.gradients import Estimated, Gradient
-from tf_robust.threats import Threat
+from tf_robust.threats import Ball
 
 _FIRST_CHUNK = 4
 _EXPECTATION_DRAWS = 20
+
+
+def draws_for(classifier: Classifier) -> int:
+    """Over how many passes a gradient is averaged."""
+    return _EXPECTATION_DRAWS if classifier.stochastic else 1
 
 
 class AttackSet:
@@ -24,9 +29,9 @@ class AttackSet:
         toward: Annealed PGD takes the labels as classes to reach.
     """
 
-    def __init__(self, classifier: Classifier, threat: Threat, *, toward: bool = False) -> None:
+    def __init__(self, classifier: Classifier, threat: Ball, *, toward: bool = False) -> None:
         problem = (classifier.frozen, classifier.image_shape, threat)
-        draws = _EXPECTATION_DRAWS if classifier.stochastic else 1
+        draws = draws_for(classifier)
         self.apgd = make_apgd(*problem, fused=True, draws=draws)
         self.fab = FAB(*problem, fused=True)
         self.square = make_square(*problem, fused=True)
@@ -89,6 +94,7 @@ class Driver:
         *,
         starts: np.ndarray | None = None,
         misses: NearMisses | None = None,
+        given: Mapping[str, np.ndarray] | None = None,
     ) -> np.ndarray:
         """Runs `search` on `rows`, which may repeat with other `targets`.
 
@@ -97,6 +103,7 @@ class Driver:
         Args:
             starts: For each image of the block, a flat point to go on from.
             misses: Is told of the best points of the images that still stand at the end.
+            given: Further entries of the problem, each with a value for each of `rows`.
         """
         key = (self.seed, zlib.crc32(name.encode()), restart)
         plan = search.plan(iterations, np.random.default_rng(key))
@@ -107,6 +114,7 @@ class Driver:
             if len(part) == 0:
                 continue
             problem = self.problem(rows[part], radius[part], targets[part])
+            problem |= {name: values[part] for name, values in (given or {}).items()}
             if starts is not None:
                 problem["start"] = starts[rows[part]]
             noise = [

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_robust.attacks.annealed import Course
 from tf_robust.evaluation.driver import Driver
 from tf_robust.network.gradients import Estimated, Gradient
-from tf_robust.threats import Linf, Threat
+from tf_robust.threats import Ball, Linf, Spatial, Threat
 
 _COURSE = Course(softness=0.1, step=1.0, noise=0.0)
 _STEPS, _COSTLY_STEPS = 20, 4
@@ -28,20 +28,25 @@ def deepened(
     broken = np.flatnonzero(ledger.within(threat.epsilon))
     for rows in (broken[part] for part in driver.batches(len(broken))):
         images, best = ledger.images[rows], ledger.adversarial[rows]
-        versions = [_stretched(best, images, threat)]
-        versions += [_climbed(driver, rows, best, threat, guide) for guide in guides]
-        depth = ledger.depth(rows, best, threat)
-        for version in versions:
-            deeper = (reached := ledger.depth(rows, version, threat)) >= depth
-            best[deeper], depth[deeper] = version[deeper], reached[deeper]
-        rounded = in_8_bits(best, images, threat)
-        hold[rows] = ledger.depth(rows, rounded, threat) > 0
+        rounded = np.rint(best * 255) / np.float32(255)
+        if isinstance(threat, Ball):
+            versions = [_stretched(best, images, threat)]
+            versions += [_climbed(driver, rows, best, threat, guide) for guide in guides]
+            depth = ledger.depth(rows, best, threat)
+            for version in versions:
+                deeper = (reached := ledger.depth(rows, version, threat)) >= depth
+                best[deeper], depth[deeper] = version[deeper], reached[deeper]
+            rounded = in_8_bits(best, images, threat)
+        if isinstance(threat, Spatial):  # Its poses have been verified, and a camera rounds too.
+            hold[rows] = ledger.margins(rows, rounded) > 0
+        else:
+            hold[rows] = ledger.depth(rows, rounded, threat) > 0
         best[hold[rows]] = rounded[hold[rows]]
         examples[rows] = best
     return examples, hold
 
 
-def in_8_bits(examples: np.ndarray, images: np.ndarray, threat: Threat) -> np.ndarray:
+def in_8_bits(examples: np.ndarray, images: np.ndarray, threat: Ball) -> np.ndarray:
     """Multiples of 1/255 near `examples`, within the radius of `images` wherever that can be."""
     start, moves = images * np.float64(255), (examples - images) * np.float64(255)
     radius = threat.epsilon * 255 * (1 + 1e-6)
@@ -60,14 +65,14 @@ def in_8_bits(examples: np.ndarray, images: np.ndarray, threat: Threat) -> np.nd
     return np.asarray(np.clip(levels, 0, 255).astype(np.float32) / 255)
 
 
-def _stretched(examples: np.ndarray, images: np.ndarray, threat: Threat) -> np.ndarray:
+def _stretched(examples: np.ndarray, images: np.ndarray, threat: Ball) -> np.ndarray:
     moves = tf.constant(examples - images)
     moves = tf.math.divide_no_nan(moves * threat.epsilon, threat.length(moves))
     return np.asarray(np.clip(images + moves.numpy(), 0, 1))
 
 
 def _climbed(
-    driver: Driver, rows: np.ndarray, examples: np.ndarray, threat: Threat, guide: Gradient
+    driver: Driver, rows: np.ndarray, examples: np.ndarray, threat: Ball, guide: Gradient
 ) -> np.ndarray:
     attack = driver.attacks.annealed(guide).on(_COURSE)
     rng = np.random.default_rng(driver.seed)

@@ -11,9 +11,18 @@ _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": ope
 _SHORT_NAMES = {"clean": "clean_accuracy", "robust": "robust_accuracy"}
 _SHARES = (
     *("clean_accuracy", "clean_interval", "clean_by_class", "robust_accuracy", "robust_interval"),
-    *("shifts", "corruptions"),
+    *("shifts", "corruptions", "certified"),
 )
-_OTHERS = ("examples", "left_out", "threats", "differences", "before", "baselines", "proxy_test")
+_OTHERS = (
+    "examples",
+    "left_out",
+    "threats",
+    "differences",
+    "before",
+    "baselines",
+    "proxy_test",
+    "certificate",
+)
 _FORM = re.compile(r"\s*(.+?)\s*(>=|<=|>|<)\s*(-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*(%?)\s*")
 
 

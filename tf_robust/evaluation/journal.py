@@ -20,39 +20,58 @@ _LAYOUT = 2
 _log = logging.getLogger(__name__)
 
 
-class Journal:
-    """The finished stages of one block in one norm. Without a `folder` it keeps nothing.
+class Saved:
+    """The arrays of some unfinished work. Without a `folder` nothing is kept.
 
     Args:
         identity: Everything that decides the outcome. Progress under another is never read.
     """
 
-    def __init__(self, folder: Path | None, identity: Any, driver: Driver) -> None:
-        self._driver, self.done = driver, set[str]()
+    def __init__(self, folder: Path | None, identity: Any) -> None:
         name = hashlib.sha256(repr((_LAYOUT, identity)).encode()).hexdigest()[:24]
-        self._path = folder / f"{name}.npz" if folder else None
+        self.path = folder / f"{name}.npz" if folder else None
         self._saved_at = time.monotonic()
-        if self._path and self._path.exists():
-            try:
-                with np.load(self._path) as archive:
-                    state = dict(archive)
-            except (zipfile.BadZipFile, ValueError, EOFError):
-                _log.warning("%s is damaged, so those images are attacked afresh.", self._path)
-                return
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
+
+    def load(self) -> dict[str, np.ndarray]:
+        """What was last written, or nothing."""
+        if not (self.path and self.path.exists()):
+            return {}
+        try:
+            with np.load(self.path) as archive:
+                return dict(archive)
+        except (zipfile.BadZipFile, ValueError, EOFError):
+            _log.warning("%s is damaged, so those images are evaluated afresh.", self.path)
+            return {}
+
+    def write(self, state: dict[str, Any]) -> None:
+        if self.path:
+            with files.atomic(self.path) as draft:
+                np.savez(draft, **state)
+            self._saved_at = time.monotonic()
+
+
+class Journal:
+    """The finished steps of one block in one family of threats. The arguments are `Saved`'s."""
+
+    def __init__(self, folder: Path | None, identity: Any, driver: Driver) -> None:
+        self._driver, self._saved, self.done = driver, Saved(folder, identity), set[str]()
+        if state := self._saved.load():
             self.done, driver.notes = set(state["done"].tolist()), json.loads(str(state["notes"]))
             driver.ledger.set_state(state)
             _log.info("Resuming the evaluation after %d finished attack runs.", len(self.done))
 
     def finish(self, stage: str) -> None:
         self.done.add(stage)
-        if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
+        if self._saved.is_due:
             self.save()
 
     def save(self) -> None:
-        if self._path:
+        if self._saved.path:
             state: dict[str, Any] = self._driver.ledger.get_state()
             state["done"] = np.array(sorted(self.done), str)
             state["notes"] = json.dumps(self._driver.notes)
-            with files.atomic(self._path) as draft:
-                np.savez(draft, **state)
-            self._saved_at = time.monotonic()
+            self._saved.write(state)

@@ -15,7 +15,7 @@ from tf_robust.evaluation.results import Results, ThreatResult
 from tf_robust.evaluation.suite_run import Progress, SuiteRun, check_suite
 from tf_robust.ground import files
 from tf_robust.network import Classifier, OpenedModel
-from tf_robust.threats import Threat
+from tf_robust.threats import Ball, Patch, Threat
 
 
 def evaluate(
@@ -32,11 +32,16 @@ def evaluate(
     sources: Sequence[Any] = (),
     distances: bool | int = False,
     keep_adversarial: bool = False,
+    training_images: Pool | None = None,
     seed: int = 0,
     progress_folder: files.PathLike | None = None,
     on_progress: Progress = lambda doing, share: None,
 ) -> Results:
-    """Does the measuring of `tf_robust.evaluate`, which describes the arguments."""
+    """Does the measuring of `tf_robust.evaluate`, which describes the arguments.
+
+    Args:
+        training_images: Those on which a universal patch is fitted.
+    """
     threats = list(dict.fromkeys([threats] if isinstance(threats, Threat) else threats))
     check_suite(suite)
     opened, pool = open_both(model, images, labels, pixels, limit)
@@ -55,19 +60,8 @@ def evaluate(
     corrupted_sets = corrupted.open_sets(corruptions, pool, limit, seed)
 
     logits = classifier.logits_of(pool)
-    results = Results(
-        opened.name,
-        pool.name,
-        list(pool.classes or map(str, range(classifier.class_count))),
-        pool.require_labels(),
-        logits.argmax(1),
-        shifts={name: _hits(classifier, other) for name, other in shifted.items()},
-        warnings=list(opened.convention.warnings),
-        paths=pool.paths,
-        picture=pool.head(1).floats()[0],
-        convention=opened.convention.to_dict(),
-        notes=[str(opened.convention)],
-    )
+    results = described(opened, pool, logits.argmax(1))
+    results.shifts.update({name: _hits(classifier, other) for name, other in shifted.items()})
     results.warnings.extend(cautions.about_data(results, opened.convention))
     for done, (source, kind, severities) in enumerate(corrupted_sets):
         on_progress(f"corruption: {kind}", done / len(corrupted_sets))
@@ -77,15 +71,36 @@ def evaluate(
     if not threats:
         return results
 
-    results.warnings.extend(cautions.about_model(classifier, suite))
+    # Only a ball's attacks are those that the suite's name stands for in papers.
+    balls = any(isinstance(threat, Ball) for threat in threats)
+    results.warnings.extend(cautions.about_model(classifier, suite if balls else "fast"))
     count = len(pool) if distances is True else int(distances)
-    sample = pool.sample_rows(count) if count else np.zeros(0, int)
+    sample = pool.sample_rows(count) if count and balls else np.zeros(0, int)
     folder = Path(progress_folder) if progress_folder else None
     run = SuiteRun(
         classifier, pool, logits, suite, seed, crafting, sample, keep_adversarial, folder
     )
     run.has_gradients, run.origin = opened.has_gradients, origin
+    if training_images is not None and any(isinstance(threat, Patch) for threat in threats):
+        run.training_images = opened.aligned(data.conform(training_images, pool.image_shape))
     return _attacked(results, run, threats, on_progress)
+
+
+def described(opened: OpenedModel, pool: Pool, predictions: np.ndarray) -> Results:
+    """The results of a model that has not been attacked yet."""
+    classifier = opened.classifier(pool.image_shape)
+    return Results(
+        opened.name,
+        pool.name,
+        list(pool.classes or map(str, range(classifier.class_count))),
+        pool.require_labels(),
+        predictions,
+        warnings=list(opened.convention.warnings),
+        paths=pool.paths,
+        picture=pool.head(1).floats()[0],
+        convention=opened.convention.to_dict(),
+        notes=[str(opened.convention)],
+    )
 
 
 def open_both(
@@ -101,14 +116,14 @@ def open_both(
 def _attacked(
     results: Results, run: SuiteRun, threats: list[Threat], on_progress: Progress
 ) -> Results:
-    norms = list(dict.fromkeys(threat.norm for threat in threats))
+    norms = list(dict.fromkeys(threat.family for threat in threats))
     outcomes: dict[Threat, ThreatResult] = {}
     for done, norm in enumerate(norms):
 
         def tell(doing: str, share: float, done: int = done) -> None:
             on_progress(doing, (done + share) / len(norms))
 
-        found, nearest = run.run([threat for threat in threats if threat.norm == norm], tell)
+        found, nearest = run.run([threat for threat in threats if threat.family == norm], tell)
         outcomes |= {result.threat: result for result in found}
         if len(nearest):
             results.distances[norm] = nearest

@@ -16,7 +16,7 @@ from tf_robust.evaluation.suites import Step
 from tf_robust.ground.errors import InputError
 from tf_robust.network import Classifier, OpenedModel
 from tf_robust.network.gradients import Gradient
-from tf_robust.threats import Threat
+from tf_robust.threats import Ball
 
 NAME = "queries"
 
@@ -44,9 +44,7 @@ def origin_of(shipped: Classifier, source: Any, pool: Pool) -> Classifier:
     return origin
 
 
-def step(
-    driver: Driver, threat: Threat, suite: str, own: AttackSet, guide: Gradient | None
-) -> Step:
+def step(driver: Driver, threat: Ball, suite: str, own: AttackSet, guide: Gradient | None) -> Step:
     """The queries that follow `driver`'s attacks along `guide`, or stand alone without one.
 
     Args:
@@ -57,7 +55,7 @@ def step(
 
 
 def _query(
-    driver: Driver, asking: Driver, threat: Threat, suite: str, guide: Gradient | None
+    driver: Driver, asking: Driver, threat: Ball, suite: str, guide: Gradient | None
 ) -> None:
     ledger, count = driver.ledger, _QUERIES[suite]
     rows = ledger.survivors(threat)

@@ -9,14 +9,19 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tf_robust.evaluation.certificate import Certificate
 from tf_robust.evaluation.gate import Check, Requirement
 from tf_robust.evaluation.ledger import MISCLASSIFIED
 from tf_robust.evaluation.paired import Difference, interval
+from tf_robust.evaluation.universal import UniversalPatch
 from tf_robust.evaluation.verdict import BEFORE_TRAINING, Verdict, verdict_of
 from tf_robust.threats import Threat
 
 UNKNOWN = "unknown"
 """Stands in a table for a robust accuracy that no attack could establish."""
+
+UNION = "Every threat"
+"""Names the images that withstood each of several threats, met one at a time."""
 
 
 class Headline(NamedTuple):
@@ -53,6 +58,7 @@ class ThreatResult:
         gradient_fault: What the audit found wrong with the model's own gradient, or "".
         trusted: Whether any attack had a gradient that the audit could confirm.
         black_box: The model could only be queried, so the figure is no robust accuracy.
+        universal: For a patch, the one sticker that was made for all images.
     """
 
     threat: Threat
@@ -66,6 +72,7 @@ class ThreatResult:
     gradient_fault: str = ""
     trusted: bool = True
     black_box: bool = False
+    universal: UniversalPatch | None = None
 
     @property
     def robust(self) -> np.ndarray:
@@ -114,6 +121,8 @@ class Results:
         checks: The outcome of each requirement that was made.
         leads_with_shifts: The model was trained for shifts and corruptions, and not for attacks.
         arguments: What the verdict's next command needs, such as the `model` and `data` as typed.
+        certificate: What `certify` proved. The `predictions` are then those of the smoothed
+            classifier, and are -1 where it abstains.
     """
 
     model: str
@@ -136,6 +145,7 @@ class Results:
     checks: Sequence[Check] = ()
     leads_with_shifts: bool = False
     arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
+    certificate: Certificate | None = None
 
     @property
     def correct(self) -> np.ndarray:
@@ -156,6 +166,11 @@ class Results:
     def robust_accuracy(self) -> float | None:
         """The share of images that withstood every threat, or None if it is unknown or untested."""
         return None if self.robust is None else float(self.robust.mean())
+
+    @property
+    def has_union(self) -> bool:
+        """Whether there are threats of several families, so that their union is a new figure."""
+        return len({result.threat.family for result in self.threats}) > 1
 
     @property
     def passed(self) -> bool:
@@ -189,6 +204,12 @@ class Results:
 
     def _successes(self) -> dict[str, np.ndarray]:
         attacked = {str(result.threat): result.robust for result in self.threats if result.known}
+        if self.has_union and self.robust is not None:
+            attacked[UNION] = self.robust
+        if self.certificate:
+            attacked |= {
+                name: hits for name, _, hits in self.certificate.tests() if "certified" in name
+            }
         return {"Clean": self.correct, **attacked, **self.shifts}
 
     def name_of(self, prediction: int) -> str:
@@ -208,10 +229,19 @@ class Results:
                 return Headline(name, how, None, None, len(hits))
             return Headline(name, how, float(hits.mean()), interval(hits), len(hits))
 
-        rows = [measured("Clean", "no attack", self.correct)]
+        rows = [measured("Clean", "smoothed" if self.certificate else "no attack", self.correct)]
+        rows += [measured(*test) for test in (self.certificate.tests() if self.certificate else ())]
         for t in self.threats:
             name = f"{t.threat}, black-box" if t.black_box else str(t.threat)
             rows.append(measured(name, t.attack, t.robust, t.known or t.black_box))
+        if self.has_union:
+            hits = self.correct if self.robust is None else self.robust
+            rows.append(measured(UNION, "the union", hits, self.robust is not None))
+        for t in self.threats:
+            if t.universal:
+                rows.append(
+                    measured(f"{t.threat}, universal", "one sticker", t.universal.withstood)
+                )
         rows += [measured(name, "shifted data", hits) for name, hits in self.shifts.items()]
         for result in self.threats:
             for source, accuracy in result.transfers.items():
@@ -279,6 +309,7 @@ class Results:
             "robust_accuracy": self.robust_accuracy,
             "robust_interval": None if self.robust is None else interval(self.robust),
             "threats": [self._entry(result) for result in self.threats],
+            **(self.certificate.to_dict() if self.certificate else {}),
             "shifts": {name: float(hits.mean()) for name, hits in self.shifts.items()},
             "corruptions": {
                 source: {"mean_accuracy": _mean(table), "by_type": table}
@@ -298,8 +329,7 @@ class Results:
     def _entry(self, result: ThreatResult) -> dict[str, Any]:
         held = result.holds_in_8_bits
         return {
-            "norm": result.threat.norm,
-            "epsilon": result.threat.epsilon,
+            **result.threat.to_dict(),
             "suite": result.suite,
             "attack": result.attack,
             "robust_accuracy": result.robust_accuracy,
@@ -311,6 +341,7 @@ class Results:
             "transfers": result.transfers,
             "gradient_fault": result.gradient_fault or None,
             "hold_in_8_bits": None if held is None else int(held.sum()),
+            **({"universal": result.universal.to_dict()} if result.universal else {}),
         }
 
     def per_image(self) -> dict[str, np.ndarray]:
@@ -319,14 +350,11 @@ class Results:
             "label": self.labels,
             "prediction": self.predictions,
             **({} if self.paths is None else {"path": self.paths.astype(str)}),
-            **{f"robust_{slug(t.threat)}": t.robust for t in self.threats if t.known},
+            **{f"robust_{t.threat.slug}": t.robust for t in self.threats if t.known},
+            **(self.certificate.per_image() if self.certificate else {}),
             **({"distance_row": self.distance_rows} if self.distances else {}),
             **{f"distance_{norm}": values for norm, values in self.distances.items()},
         }
-
-
-def slug(threat: Threat) -> str:
-    return f"{threat.norm}_{threat.epsilon:.6g}"
 
 
 def _mean(table: dict[str, list[float]]) -> float:

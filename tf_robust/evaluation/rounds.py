@@ -11,7 +11,7 @@ import numpy as np
 from tf_robust.attacks.annealed import Course
 from tf_robust.evaluation.driver import Driver, NearMisses
 from tf_robust.network.gradients import Estimated, Gradient
-from tf_robust.threats import Linf, Threat
+from tf_robust.threats import Ball, Linf
 
 NAME = "annealed PGD"
 POLISH = "polishing by Square"
@@ -76,7 +76,7 @@ def along(guide: Gradient) -> Sequence[Round]:
     return COSTLY_ROUNDS if isinstance(guide, Estimated) else ROUNDS
 
 
-def search(driver: Driver, threat: Threat, guide: Gradient) -> Iterator[float]:
+def search(driver: Driver, threat: Ball, guide: Gradient) -> Iterator[float]:
     """Runs the rounds along `guide`, and yields the share that is done after each."""
     ledger, rounds = driver.ledger, along(guide)
     name = f"{NAME} from queries" if isinstance(guide, Estimated) else NAME

@@ -13,7 +13,7 @@ from tf_robust.evaluation.audit import Audit
 from tf_robust.evaluation.driver import Driver
 from tf_robust.network import Classifier
 from tf_robust.network.gradients import Own
-from tf_robust.threats import L1, Threat
+from tf_robust.threats import L1, Ball
 
 SQUARE = "Square"
 PGD20 = "PGD-20"
@@ -59,7 +59,7 @@ class Suite:
         self.title = " + ".join([*parts, *[SQUARE] * self._adds_square])
 
     def steps(
-        self, driver: Driver, threat: Threat, pgd20: Callable[..., np.ndarray]
+        self, driver: Driver, threat: Ball, pgd20: Callable[..., np.ndarray]
     ) -> Iterator[Step]:
         """The suite's own attacks, and then those that the audit calls for."""
 
@@ -77,7 +77,7 @@ class Suite:
             yield _step(driver, threat, SQUARE, driver.attacks.square, _QUERIES, CROSS_ENTROPY, 0)
 
 
-def _autoattack(driver: Driver, threat: Threat) -> Iterator[Step]:
+def _autoattack(driver: Driver, threat: Ball) -> Iterator[Step]:
     """AutoAttack (Croce and Hein 2020), or its randomised version for a stochastic model."""
     attacks, classifier = driver.attacks, driver.ledger.classifier
     step = functools.partial(_step, driver, threat)
@@ -97,7 +97,7 @@ def _autoattack(driver: Driver, threat: Threat) -> Iterator[Step]:
 
 
 def _step(
-    driver: Driver, threat: Threat, name: str, search: Search, length: int, aim: int, restart: int
+    driver: Driver, threat: Ball, name: str, search: Search, length: int, aim: int, restart: int
 ) -> Step:
     """One run of an attack. `aim` is an untargeted loss, or the rank of the target class."""
 

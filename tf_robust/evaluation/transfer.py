@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from tf_robust import losses
 from tf_robust.attacks.instance import instance_loss
-from tf_robust.attacks.pgd import LossFn, pgd20
+from tf_robust.attacks.pgd import LossFn
+from tf_robust.attacks.training import as_attack, for_validation
 from tf_robust.data import Pool
 from tf_robust.ground.errors import InputError
 from tf_robust.ground.rng import Rng
@@ -82,7 +83,7 @@ def cross_entropy_of(classifier: Classifier) -> LossMaker:
 
 def crafter(make_loss: LossMaker, threat: Threat) -> parallel.Compiled:
     """PGD-20 on a loss, as a function of a batch and a seed that `Driver.craft` can call."""
-    attack = pgd20(threat)
+    attack = for_validation(as_attack(threat))
 
     def craft(batch: tuple[tf.Tensor, tf.Tensor], seed: tf.Tensor) -> tf.Tensor:
         rng = Rng(seed)

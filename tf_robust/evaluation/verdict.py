@@ -3,16 +3,18 @@
 Every sentence is derived from the results, and claims only what their intervals support.
 """
 
+import collections
 import functools
 import math
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from tf_robust.evaluation.certificate import Certificate
 from tf_robust.evaluation.paired import Difference, interval, weakest_classes
-from tf_robust.threats import L2, Linf, Threat
+from tf_robust.threats import L2, Ball, Linf, Patch, Spatial, Threat
 
 if TYPE_CHECKING:
     from tf_robust.evaluation.results import Results
@@ -49,13 +51,27 @@ def verdict_of(results: "Results") -> Verdict:
     return Verdict([*_on_differences(results), *body], *_next_step(results))
 
 
-def written(radius: float, threat: Threat) -> str:
+def written(radius: float, threat: Ball) -> str:
     """`radius` in the unit in which people write that of `threat`."""
     return f"{radius * 255:.3g}/255" if threat.in_levels else f"{radius:.4g}"
 
 
 def meaning_of(threat: Threat, image_shape: tuple[int, ...]) -> str:
     """What the attacker may do, as the end of a sentence."""
+    height, width = image_shape[:2]
+    if isinstance(threat, Patch):
+        side = threat.side(image_shape)
+        return (
+            f"put a sticker of {side}×{side} pixels, with any content, anywhere in the "
+            f"{height}×{width} image"
+        )
+    if isinstance(threat, Spatial):
+        across, down = (f"{threat.translation * side:.3g}" for side in (width, height))
+        moves = {
+            f"shift the image by up to {across} pixels across and {down} down": threat.translation,
+            f"turn the image by up to {threat.rotation:g}° either way": threat.rotation,
+        }
+        return ", and ".join(move for move, amount in moves.items() if amount)
     levels, values = threat.epsilon * 255, math.prod(image_shape)
     if isinstance(threat, Linf):
         return f"change every pixel by up to {levels:.3g} of its 255 levels of brightness"
@@ -69,6 +85,25 @@ def meaning_of(threat: Threat, image_shape: tuple[int, ...]) -> str:
     )
 
 
+def headline_radius(certificate: Certificate) -> float:
+    """The radius nearest to twice sigma, which is what papers lead with."""
+    return min(certificate.looks.radii, key=lambda r: abs(r - 2 * certificate.looks.sigma))
+
+
+def _flags(threats: Sequence[Threat]) -> dict[str, Any]:
+    """The flags that ask for `threats`."""
+    flags: dict[str, Any] = collections.defaultdict(list)
+    for threat in threats:
+        if isinstance(threat, Ball):
+            flags["norm"].append(threat.norm)
+            flags["epsilon"].append(written(threat.epsilon, threat))
+        elif isinstance(threat, Spatial):
+            flags |= {"rotation": f"{threat.rotation:g}", "translation": f"{threat.translation:g}"}
+        else:
+            flags["patch"].append(f"{threat.epsilon:g}")
+    return dict(flags)
+
+
 def _share(hits: np.ndarray) -> str:
     low, high = interval(hits)
     return f"{hits.mean():.1%} (95% interval: {low:.1%} to {high:.1%})"
@@ -76,7 +111,17 @@ def _share(hits: np.ndarray) -> str:
 
 def _on_attacks(results: "Results") -> Iterator[str]:
     right = int(results.correct.sum())
-    if not results.is_about_shifts:
+    if certificate := results.certificate:
+        yield f"Smoothed, the model gets {right:,} of {len(results.labels):,} images right."
+        radius = headline_radius(certificate)
+        meaning = meaning_of(L2(radius), results.picture.shape)
+        yield f"An attacker within ℓ2 {radius:g} may {meaning}."
+        proved = _share(certificate.certified(radius))
+        yield f"For {proved} of the images, it is proved that no such change gets a wrong answer."
+        if (unbroken := certificate.unbroken(radius)) is not None:
+            yield f"An attack left {unbroken.mean():.1%} standing, so the truth lies in between."
+        yield certificate.statement
+    elif not results.is_about_shifts:
         yield f"Left alone, the model gets {right:,} of {len(results.labels):,} images right."
     for result in results.threats if right else ():
         threat, flipped = result.threat, ~result.robust[results.correct]
@@ -92,6 +137,11 @@ def _on_attacks(results: "Results") -> Iterator[str]:
         yield f"The attacks flipped {_share(flipped)} of the correct answers. {caveat}"
         if result.known and 0 < result.at_most < 1:
             yield _on_classes(results, result.robust, "Under this attack")
+        if result.universal:
+            left = result.universal.withstood.mean()
+            yield f"One sticker for all images, placed at random, leaves an accuracy of {left:.1%}."
+    if right and results.has_union and results.robust is not None:
+        yield f"Of all the images, {_share(results.robust)} withstood every one of these threats."
 
 
 def _on_classes(results: "Results", hits: np.ndarray, when: str) -> str:
@@ -163,13 +213,21 @@ def _next_step(results: "Results") -> tuple[str, str]:
         "data": [] if given.get("knows_data") else data,
         "workdir": "attacked",
     }
+    if certificate := results.certificate:
+        sigma = f"{certificate.looks.sigma:g}"
+        if given.get("sigma") != certificate.looks.sigma and given.get("is_trainable", True):
+            advice = "A model certifies far more once it has been trained under this noise."
+            flags = {"model": model, "data": data, "sigma": sigma, "workdir": "runs/certified"}
+            return advice, _command("train", gin_file="certified", **flags)
+        advice = "Serve the smoothed classifier, since the guarantee is for that alone."
+        return advice, _command("export", model=model, sigma=sigma, output="serving")
     if not results.threats:
         return "See how it fares under attack.", _command("evaluate", **test)
     weakest = min(results.threats, key=lambda result: result.at_most)
-    threat = {
-        "norm": weakest.threat.norm,
-        "epsilon": written(weakest.threat.epsilon, weakest.threat),
-    }
+    # Training takes one threat of each kind, and so gets the one that did the most harm.
+    by_harm = sorted(results.threats, key=lambda result: -result.at_most)
+    kinds = {isinstance(each.threat, Ball) or each.threat.norm: each.threat for each in by_harm}
+    threat = _flags(list(kinds.values()))
     if weakest.black_box:
         advice = "Give the model that this one came from, so that attacks have its gradients."
         return advice, _command("evaluate", **test, **threat, source="ORIGINAL.keras")
@@ -189,9 +247,10 @@ def _next_step(results: "Results") -> tuple[str, str]:
         advice = "Harden the model by training it against this attacker."
         return advice, finetune(model=model, workdir="runs/hardened")
     test |= {**threat, "source": given.get("source", [])}
-    if weakest.suite == "pgd":
+    if weakest.suite == "pgd" and "norm" in threat:
         return "Confirm this with stronger attacks.", _command("evaluate", **test, suite="fast")
-    bound = f"robust>={math.floor(100 * interval(weakest.robust)[0]) / 100:g}"
+    standing = np.all([result.robust for result in by_harm if result.threat in kinds.values()], 0)
+    bound = f"robust>={math.floor(100 * interval(standing)[0]) / 100:g}"
     advice = "If that is enough for your use, have each build check that it stays so."
     return advice, _command("evaluate", **test, suite=weakest.suite, require=bound)
 

@@ -14,7 +14,7 @@ from tf_robust.data import Pool
 from tf_robust.data.pool import join
 from tf_robust.evaluation.suite_run import Progress
 from tf_robust.network import OpenedModel
-from tf_robust.threats import Threat
+from tf_robust.threats import Ball
 from tf_robust.trainers import Madry
 from tf_robust.trainers.feed import Feed
 from tf_robust.trainers.fitting import State
@@ -56,7 +56,7 @@ class Discriminator(Madry):
         steps: The length of training at each radius.
     """
 
-    def __init__(self, image_shape: tuple[int, ...], threat: Threat, steps: int, seed: int) -> None:
+    def __init__(self, image_shape: tuple[int, ...], threat: Ball, steps: int, seed: int) -> None:
         keras.utils.set_random_seed(seed)
         super().__init__(
             models.small_resnet(image_shape, 2, width=16),
@@ -67,6 +67,7 @@ class Discriminator(Madry):
         self._steps, self._scale = steps, tf.Variable(0.0, trainable=False)
         rate = schedules.LearningRate(0.03, lambda done: schedules.triangle()(done % 1), steps)
         self.compile(optimizers.Muon(rate))
+        self._threat = threat
         self._fresh: State | None = None
 
     def strength(self, progress: Any) -> dict[str, Any]:
@@ -88,7 +89,7 @@ class Discriminator(Madry):
         train, test = (_two_sided(real, proxy, np.flatnonzero(rows)) for rows in (~held, held))
         if self._fresh:
             self.set_state(self._fresh)
-        threat, judge = self.attack.threat, keras.models.clone_model(self.model)
+        threat, judge = self._threat, keras.models.clone_model(self.model)
         radii, accuracies = list[float](), list[float]()
         for scale in _SCALES:
             radii.append(min(scale * threat.epsilon, threat.diameter(real.image_shape)))

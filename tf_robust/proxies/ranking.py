@@ -15,7 +15,7 @@ from tf_robust.proxies import selection
 from tf_robust.proxies.discriminators import Discrimination, Discriminator
 from tf_robust.proxies.neighbours import Neighbours
 from tf_robust.proxies.wasserstein import Robustness, average_robustness, conditional_wasserstein
-from tf_robust.threats import Threat
+from tf_robust.threats import Ball
 
 _PAIRED = 2000
 _PAIRED_PIXELS = 1 << 25
@@ -70,7 +70,7 @@ class Ranking:
     """
 
     data: str
-    threat: Threat
+    threat: Ball
     proxies: list[Verdict]
     floor: float
     paired: int
@@ -105,7 +105,7 @@ class Ranking:
 def rank(
     real: Any,
     proxies: Mapping[str, Any],
-    threat: Threat,
+    threat: Ball,
     *,
     model: Any = None,
     steps: int = 300,

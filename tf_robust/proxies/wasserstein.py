@@ -12,7 +12,7 @@ from tf_robust import evaluation
 from tf_robust.data import Pool
 from tf_robust.ground.errors import InputError
 from tf_robust.proxies.selection import by_class
-from tf_robust.threats import Threat
+from tf_robust.threats import Ball
 
 _CAP = 8
 _METRICS = {"linf": "chebyshev", "l2": "euclidean", "l1": "cityblock"}
@@ -51,7 +51,7 @@ class Robustness:
     cap: float
 
 
-def average_robustness(model: Any, pool: Pool, threat: Threat) -> Robustness:
+def average_robustness(model: Any, pool: Pool, threat: Ball) -> Robustness:
     """Rob(h, D), in the norm of `threat` and capped at 8 ε. Theorem 1 holds under any cap."""
     results = evaluation.evaluate(model, pool, threats=threat, suite="pgd", distances=True)
     distances = results.distances[threat.norm]

@@ -25,7 +25,7 @@ from tf_robust.runs.ranking import Judging, rank_into
 from tf_robust.runs.run import Run
 from tf_robust.runs.settings import Config, Experiment, Samples
 from tf_robust.runs.training import Training
-from tf_robust.threats import Linf
+from tf_robust.threats import Ball, Linf
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -162,6 +162,10 @@ def rank(**options: Any) -> Ranking:
     with job(given, verbose=True) as strategy, strategy.scope():
         radii = given.pop("epsilon", None)
         threat, *more = chosen_threats(given.pop("norm", None), radii, model, Linf(8 / 255))
+        if not isinstance(threat, Ball):
+            raise InputError(
+                f"`rank` cannot measure with {threat}. Give a --norm and an --epsilon."
+            )
         if more and radii:
             raise InputError("`rank` takes one --norm and one --epsilon.")
         recipe = Recipe(given)
@@ -177,6 +181,8 @@ def plan_training(given: Mapping[str, Any]) -> tuple[Training, Config]:
     recipe = Recipe(given, "speedrun")
     with bindings.explained(_BUILDING):
         training = Training(*recipe.training(), RunFolder(given["workdir"]))
+    if "sigma" in given and training.sigma is None:
+        raise InputError("--sigma is the noise of smoothing. Train with --gin_file=certified.")
     brought = training.inputs.brought
     bindings.record(Experiment, pixels=brought.convention.pixels if brought else "0-1")
     return training, recipe.used(_FREE_IN_TRAIN)

@@ -1,7 +1,9 @@
 """Every keyword of the jobs, which is also a flag of their commands. This needs no TensorFlow."""
 
 import ast
+import contextlib
 import difflib
+import fractions
 import os
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -98,6 +100,35 @@ KEYWORDS = {
         "threat.epsilon",
         repeats=True,
     ),
+    "patch": Keyword(
+        "number",
+        "The threat of a square sticker that covers this share of the image, such as 0.05.",
+        "Patch.share",
+        repeats=True,
+    ),
+    "rotation": Keyword(
+        "number", "The threat of turning the image by up to so many degrees.", "Spatial.rotation"
+    ),
+    "translation": Keyword(
+        "number",
+        "The threat of shifting the image by up to this share of its side, such as 0.1.",
+        "Spatial.translation",
+    ),
+    "sigma": Keyword(
+        "number",
+        "The standard deviation of smoothing's noise, with pixels in [0, 1], such as 0.25.",
+        "NoiseConsistency.sigma",
+    ),
+    "radius": Keyword(
+        "number", "An ℓ2 radius to certify. By default six, up to 3 times sigma.", repeats=True
+    ),
+    "draws": Keyword(
+        "count", "The noisy copies of an image: at most 100,000 to certify, and 200 to serve."
+    ),
+    "alpha": Keyword(
+        "number", "The chance that an image's certificate is wrong. By default 0.001."
+    ),
+    "attack": Keyword("switch", "Attack the smoothed classifier too, as is done by default."),
     "suite": Keyword(
         "text",
         "The attacks: standard (AutoAttack), fast, or pgd to compare with papers.",
@@ -196,6 +227,7 @@ RUNTIME = ("device", "precision", "xla", "fast_path", "eval_batch_size")
 DATA = ("workdir", "gin_file", "gin_param", "data", "test_data", "columns", "image_size", "proxy")
 TRAIN = (
     *(*DATA, "model", "pixels", "classes", "new_head", "balance_classes", "norm", "epsilon"),
+    *("patch", "rotation", "translation", "sigma"),
     *("epochs", "batch_size", "suite", "limit", "shift", "corruptions", "corruption_data"),
     *("require", "seed", *RUNTIME),
 )
@@ -272,8 +304,9 @@ def _typed(name: str, value: Any) -> Any:
     text = str(value).lower()
     if kind == "switch" and text in ("true", "false", "1", "0"):
         return text in ("true", "1")
-    if kind == "number" and text.replace(".", "", 1).isdecimal():
-        return float(text)
+    if kind == "number":
+        with contextlib.suppress(ValueError, ZeroDivisionError, OverflowError):
+            return float(fractions.Fraction(text))
     if kind in ("count", "seed") and text.isdecimal() and (kind == "count") <= int(text) < 2**31:
         return int(text)
     raise InputError(f"--{name} must be {_EXPECTED[kind]}, not {value!r}.")

@@ -8,7 +8,7 @@ import gin
 
 from tf_robust import models
 from tf_robust.ground.errors import InputError
-from tf_robust.recipes import registry
+from tf_robust.recipes import aims
 from tf_robust.recipes.bindings import Bindings
 from tf_robust.recipes.keywords import KEYWORDS
 from tf_robust.runs.settings import IN_MEMORY, Experiment, Stage, paths_in
@@ -28,7 +28,7 @@ class Recipe(Bindings):
         for name, value in keywords.items():
             if not (binding := KEYWORDS[name].binding):
                 continue
-            if name in ("data", "norm", "epsilon") and len(value) == 1:
+            if name in ("data", "norm", "epsilon", "patch") and len(value) == 1:
                 (value,) = value
             is_zoo_name = name == "model" and isinstance(value, str) and value in models.ZOO
             stored = paths_in(value) if KEYWORDS[name].is_input and not is_zoo_name else value
@@ -67,9 +67,9 @@ class Recipe(Bindings):
         experiment = self.experiment()
         if experiment.model == "unet":
             raise InputError("This config trains a generator. Give it to `generate`.")
-        if experiment.threats is None or radii:
-            experiment.threats = [gin.get_configurable(registry.threat)()]
-        return experiment, {name or "train": self.stage(name) for name in experiment.stages or [""]}
+        stages = {name or "train": self.stage(name) for name in experiment.stages or [""]}
+        aims.settle(experiment, stages, self._keywords)
+        return experiment, stages
 
     def stage(self, scope: str = "") -> Stage:
         """The stage of a gin scope. Its trainer and optimizer take that scope's bindings too."""

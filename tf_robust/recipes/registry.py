@@ -12,7 +12,7 @@ from tf_robust.runs.ranking import Judging
 from tf_robust.runs.settings import Experiment, Samples, Stage
 
 
-def threat(norm: str = "linf", epsilon: float | str = "8/255") -> threats.Threat:
+def threat(norm: str = "linf", epsilon: float | str = "8/255") -> threats.Ball:
     """The run's threat, which `--norm` and `--epsilon` set."""
     return threats.parse(norm, epsilon)
 
@@ -27,6 +27,7 @@ def register(
 
 register(Experiment, Stage, Samples, Judging, Sweep)
 register(threat, attacks.PGD, attacks.FGSM, attacks.NFGSM)
+register(threats.Patch, threats.Spatial, attacks.PatchPGD, attacks.WorstOfK)
 register(
     schedules.piecewise, schedules.triangle, schedules.cosine, schedules.step_decay, schedules.Ramp
 )

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from tf_robust.report.blocks import Chart, data_address
-from tf_robust.threats import Threat
+from tf_robust.threats import Ball
 
 _COLOURS = "#2563a8 #d9730d #2f8f5b #a23b72 #6b7280 #17becf #8c564b #bcbd22 #000000 #e377c2"
 _STYLE = {
@@ -46,7 +46,7 @@ def chart(
     return Chart(data_address(buffer.getvalue(), "image/svg+xml"), f"{title}, against {across}")
 
 
-def radius_chart(title: str, threat: Threat, draw: Callable[[Axes], object]) -> Chart:
+def radius_chart(title: str, threat: Ball, draw: Callable[[Axes], object]) -> Chart:
     """A chart against ε, whose ticks are written as `threat` is."""
 
     def draw_with_ticks(axes: Axes) -> None:

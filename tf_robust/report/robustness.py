@@ -11,19 +11,20 @@ from matplotlib.axes import Axes
 from tf_robust.data.listing import readable
 from tf_robust.evaluation.corrupted import REGENERATED
 from tf_robust.evaluation.paired import interval
-from tf_robust.evaluation.results import UNKNOWN, Results, ThreatResult, slug
+from tf_robust.evaluation.results import UNKNOWN, Results, ThreatResult
 from tf_robust.evaluation.verdict import BEFORE_TRAINING, written
 from tf_robust.ground import files
+from tf_robust.report import guarantees
 from tf_robust.report.blocks import Section, Share, Strip, Table, write_page
 from tf_robust.report.charts import radius_chart
 from tf_robust.report.curves import History, training_curves
 from tf_robust.report.opening import cards_of, opening_of
 from tf_robust.report.summary import as_markdown
-from tf_robust.threats import Threat
+from tf_robust.threats import Ball, Threat
 
 
 def _adversarial_file(threat: Threat) -> str:
-    return f"adversarial_{slug(threat)}.npz"
+    return f"adversarial_{threat.slug}.npz"
 
 
 def write_report(
@@ -60,11 +61,13 @@ def write_report(
             np.savez(draft, allow_pickle=False, **content)
     sections = [
         _summary(results),
+        *guarantees.certified_accuracy(results),
         *_differences(results),
         *([_on_proxy(on_proxy)] if on_proxy else []),
         *_under_attack(results),
         _by_class(results),
         *(_gallery(results, result) for result in results.threats if result.gallery),
+        *guarantees.universal_patches(results, folder),
         *(_corruptions(source, table) for source, table in results.corruptions.items()),
         *extra,
         *training_curves(histories or {}),
@@ -102,6 +105,8 @@ def _summary(results: Results) -> Section:
         "An image is robust if it is classified correctly and no attack found a way to change "
         "that. A stronger attack can only lower the figure. Intervals cover the choice of images."
     )
+    if results.certificate:
+        text = "These figures are the smoothed classifier's. Intervals cover the choice of images."
     return Section("Summary", " ".join([text, *results.notes]), [Table(headings, rows)])
 
 
@@ -140,7 +145,7 @@ def _under_attack(results: Results) -> Iterator[Section]:
             and all(result.known for result in threats)
         }
         first = next(result.threat for result in results.threats if result.threat.norm == norm)
-        if curves:
+        if curves and isinstance(first, Ball):
             draw = functools.partial(_draw_curves, curves)
             charts.append(radius_chart(f"Accuracy under {first.symbol} attack", first, draw))
     if charts:
@@ -206,14 +211,14 @@ def _gallery(results: Results, result: ThreatResult) -> Section:
             caption += f": {readable(Path(results.paths[example.row]).name)}"
         pictures = [
             (example.image, caption),
-            (
-                0.5 + change / (2 * np.abs(change).max() + 1e-12),
-                f"distance {written(example.distance, result.threat)}",
-            ),
             (example.adversarial, f"taken for {results.name_of(example.prediction)}"),
         ]
+        if isinstance(result.threat, Ball):
+            magnified = 0.5 + change / (2 * np.abs(change).max() + 1e-12)
+            pictures.insert(1, (magnified, f"distance {written(example.distance, result.threat)}"))
         strips.append(Strip(pictures))
-    text = "The first images that were broken: each as it is, the change magnified, and the result."
+    middle = " the change magnified," * isinstance(result.threat, Ball)
+    text = f"The first images that were broken: each as it is,{middle} and the result."
     return Section(f"Adversarial examples at {result.threat}", text, strips=strips)
 
 

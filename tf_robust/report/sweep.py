@@ -11,6 +11,7 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from tf_robust import threats
+from tf_robust.evaluation.results import UNION
 from tf_robust.ground import files
 from tf_robust.report.blocks import Chart, Section, Table, write_page
 from tf_robust.report.charts import chart
@@ -189,12 +190,17 @@ def _scores(results: dict[str, Any], own_threat: bool) -> Iterator[tuple[str, bo
         if part:
             yield _CLEAN + where, False, part["clean_accuracy"]
             for found in part["threats"]:
-                threat = threats.parse(found["norm"], found["epsilon"])
+                threat = threats.from_dict(found)
                 name = "Own threat" if own_threat and len(part["threats"]) == 1 else threat
                 # The audit adds attacks for some trials only, and these belong in the same column.
                 suite = found["attack"].partition(" + ")[0]
                 if found["robust_accuracy"] is not None:
                     yield f"{name}, {suite}{where}", True, found["robust_accuracy"]
+            kinds = {found["norm"] for found in part["threats"]}
+            if len(kinds) > 1 and part.get("robust_accuracy") is not None:
+                yield UNION + where, True, part["robust_accuracy"]
+            for radius, accuracy in part.get("certified", {}).items():
+                yield f"Certified at ℓ2 {radius}{where}", True, accuracy
     for name, accuracy in results["shifts"].items():
         yield f"Shift: {name}", False, accuracy
     for source, table in results["corruptions"].items():

@@ -8,8 +8,10 @@ from typing import Any
 import keras
 
 from tf_robust import evaluation, report, serving
+from tf_robust.augment.voting import Vote
 from tf_robust.data import Pool
-from tf_robust.evaluation import Results, gate
+from tf_robust.evaluation import Results, certifying, gate
+from tf_robust.evaluation.sequential import Looks
 from tf_robust.evaluation.verdict import BEFORE_TRAINING
 from tf_robust.ground.errors import spelled
 from tf_robust.network import OpenedModel
@@ -32,8 +34,12 @@ def finish(
     stages: Sequence[ReadyStage],
     classifier: keras.Model,
     folder: RunFolder,
+    sigma: float | None,
 ) -> tuple[Results, Results | None]:
-    """Returns the results, and those of the original model. All workers evaluate; one writes."""
+    """Returns the results, and those of the original model. All workers evaluate; one writes.
+
+    With a `sigma`, it is the smoothed classifier that is exported, and it is certified.
+    """
     network, test = inputs.network, inputs.splits.test
     name = f"{classifier.name} ({folder.path})"
     trained = OpenedModel(classifier, name, network.image_shape, network.classes)
@@ -41,20 +47,28 @@ def finish(
     if cluster.is_chief() and folder.record.get("served_version", 1) not in versions(
         folder.saved_model
     ):
-        served = serving.write(trained, folder.saved_model, test)
+        served = serving.write(
+            trained, folder.saved_model, test, vote=Vote(sigma) if sigma else None
+        )
         folder.note(served_version=int(served.name))
 
     def measure(title: str, model: OpenedModel, images: Pool | None, **options: Any) -> Results:
         with stages[0].trainer.distribute_strategy.scope(), terminal.progress(title) as tell:
+            shared: dict[str, Any] = {
+                "limit": experiment.limit,
+                "seed": experiment.seed,
+                "progress_folder": folder.progress(),
+                "on_progress": tell,
+            }
+            if sigma:
+                return certifying.certify(model, images, Looks.of(sigma), **shared)
             return evaluation.evaluate(
                 model,
                 images,
                 threats=experiment.threats or (),
                 suite=experiment.suite,
-                limit=experiment.limit,
-                seed=experiment.seed,
-                progress_folder=folder.progress(),
-                on_progress=tell,
+                training_images=inputs.splits.train,
+                **shared,
                 **options,
             )
 
@@ -104,6 +118,7 @@ def _arguments(
         "model": as_typed(folder.path),
         "data": data,
         "knows_data": data is not None,
+        "sigma": folder.sigma,
         "original": as_typed(experiment.model),
         "epochs": stages[-1].settings.epochs,
         "is_hardened": any(getattr(stage.trainer, "attack", None) for stage in stages),

@@ -15,7 +15,7 @@ from tf_robust.runs import fair_images
 from tf_robust.runs.folder import RunFolder
 from tf_robust.runs.settings import as_typed, paths_in
 from tf_robust.runtime import cluster
-from tf_robust.threats import Linf, Threat, parse
+from tf_robust.threats import Ball, Linf, Patch, Threat, from_dict, parse
 
 CURVE_IMAGES = 200
 """How many images the report's curve of accuracy against ε rests on, unless all are asked for."""
@@ -58,7 +58,8 @@ def evaluate(
         images: An array, a `tf.data.Dataset` with labels, or anything that `load` reads. A run is
             never scored on images that it trained on, and by default on those that it held out.
         labels: Class indices, for an array of images.
-        threats: One threat or several, in any norms. By default a run's own, and otherwise none.
+        threats: One threat or several: balls in any norms, `Patch` and `Spatial`. By default a
+            run's own, and otherwise none.
         suite: "standard" is AutoAttack. "fast" is as strong in a fraction of the time. "pgd" is
             PGD-20, which is only for comparing with papers.
         pixels: What the model expects, such as "0-255" or "signed". By default this is measured.
@@ -98,7 +99,10 @@ def evaluate(
     pools, left_out = fair_images.for_models(owners, opened, source, columns)
     opened = [each.settled(pool) for each, pool in zip(opened, pools, strict=True)]
     settings = {"suite": suite, "limit": limit, "corruptions": paths_in(corruptions), "seed": seed}
-    run = RunFolder.of_model(models[-1])
+    run, training_images = RunFolder.of_model(models[-1]), None
+    if any(isinstance(threat, Patch) for threat in threats):
+        owner = RunFolder.of_model(owners[-1])
+        training_images = fair_images.for_fitting(owner, source, pools[-1].image_shape, columns)
 
     def measure(progress: files.PathLike | None) -> Results:
         found = [
@@ -110,6 +114,7 @@ def evaluate(
                 sources=sources,
                 distances=distances,
                 keep_adversarial=keep_adversarial and number == len(models) - 1,
+                training_images=training_images,
                 progress_folder=progress,
                 on_progress=lambda doing, share, n=number: on_progress(
                     doing, (n + share) / len(models)
@@ -118,8 +123,12 @@ def evaluate(
             )
             for number, (each, pool) in enumerate(zip(opened, pools, strict=True))
         ]
-        arguments = _arguments(models[-1], owners[-1], opened[-1], source, sources)
+        arguments = next_arguments(models[-1], owners[-1], opened[-1], source, sources)
         results = dataclasses.replace(_compared(found), arguments=arguments)
+        if run and run.sigma:
+            results.notes.append(
+                "This is the network alone. The run serves it smoothed, as `certify` measures it."
+            )
         return with_left_out(results, left_out).checked(requirements)
 
     if workdir is None:
@@ -161,7 +170,7 @@ def _compared(found: list[Results]) -> Results:
     return dataclasses.replace(last, baselines=baselines, notes=notes, warnings=warnings)
 
 
-def _arguments(
+def next_arguments(
     model: Any, owner: Any, opened: OpenedModel, source: Any, sources: Sequence[Any]
 ) -> dict[str, Any]:
     """What the verdict needs to write the next command."""
@@ -171,6 +180,7 @@ def _arguments(
         "model": as_typed(model),
         "data": as_typed(run.record["data"]["data"] if run and source is None else source),
         "source": [] if opened.has_gradients else as_typed(list(sources[:1])),
+        "sigma": run.sigma if run else None,
         "knows_data": source is None,
         "is_hardened": any("robust_accuracy" in logs for stage in stages for logs in stage),
         "is_trainable": opened.has_gradients and not (opened.file and opened.file.is_dir()),
@@ -193,6 +203,8 @@ def chosen_threats(
 ) -> list[Threat]:
     """What the norms and radii ask for, completed from the run of `model` or from the defaults."""
     known = _threats_of(model if isinstance(model, list) else [model])
+    if norms or radii:
+        known = [threat for threat in known if isinstance(threat, Ball)]
     whose = "the run's" if known else "the default"
     known = known or [default]
     if not radii:
@@ -224,4 +236,4 @@ def instance_surrogate(run: files.PathLike) -> Surrogate:
 def _threats_of(models: Sequence[Any]) -> list[Threat]:
     """The threats of the last of `models` that is a run."""
     runs = list(filter(None, map(RunFolder.of_model, models)))
-    return [parse(*pair) for pair in runs[-1].record["threats"]] if runs else []
+    return list(map(from_dict, runs[-1].record["threats"])) if runs else []

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tf_robust import data, serving
+from tf_robust.augment.voting import Vote
 from tf_robust.ground import files
 from tf_robust.ground.errors import InputError, naming_arguments
 from tf_robust.network import OpenedModel, class_names, queried
@@ -20,6 +21,8 @@ def export(
     *,
     format: str | None = None,
     quantize: str | None = None,
+    sigma: float | None = None,
+    draws: int | None = None,
     classes: class_names.Names | None = None,
     pixels: str | None = None,
     images: Any = None,
@@ -36,6 +39,9 @@ def export(
             them. For the other formats, the `.tflite` or `.onnx` file to write.
         format: "saved_model", "litert" or "onnx". By default the ending of `folder` decides.
         quantize: "int8" makes a LiteRT file a quarter of the size. It needs `images`.
+        sigma: Serve the smoothed classifier that `certify` speaks of, with this noise. By default
+            it is the one that a run trained with, if any, and 0 serves the network alone.
+        draws: How many noisy copies of an image vote in the smoothed classifier. By default 200.
         classes: The names of its outputs in order, as for `evaluate`. By default they are those
             that the model or `images` carry, or else the outputs' numbers.
         pixels: What the model expects, as for `evaluate`. The export takes plain images anyway.
@@ -47,12 +53,21 @@ def export(
     path = Path(folder).expanduser()
     kind = _checked_format(path, format, quantize, has_images=images is not None)
     opened, run = OpenedModel.of(model, pixels, classes), RunFolder.of_model(model)
+    sigma = run.sigma if run and sigma is None else sigma
+    if draws is not None and not sigma:
+        raise InputError("--draws is for the smoothed classifier, which needs a --sigma.")
+    vote = Vote(sigma, Vote.draws if draws is None else draws) if sigma else None
+    if vote and kind != "saved_model":
+        raise InputError(
+            "Only a SavedModel can hold the smoothed classifier. Give a folder as --output, or "
+            "--sigma=0 for the network alone, which has no guarantee."
+        )
     pool = None if images is None else data.load(images, opened.image_shape, columns=columns).train
     # The data of a run holds its test images too, which must not help to calibrate it.
     seen = run.seen() if run and quantize else None
     if pool and seen and (trained_on := seen.contains(pool)).any():
         pool = pool.select(np.flatnonzero(trained_on))
-    return serving.write(opened, path, pool, kind=kind, quantize=quantize)
+    return serving.write(opened, path, pool, kind=kind, quantize=quantize, vote=vote)
 
 
 def _checked_format(path: Path, given: str | None, quantize: str | None, has_images: bool) -> str:

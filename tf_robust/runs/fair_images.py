@@ -48,6 +48,22 @@ def for_models(
     return pools, left_out + int(leaked.sum())
 
 
+def for_fitting(
+    run: RunFolder | None, source: Any, shape: Sequence[int], columns: Mapping[str, str] | None
+) -> Pool | None:
+    """The training images that go with the test images of `for_models`, if there are any."""
+    if isinstance(source, list) and len(source) == 1:
+        (source,) = source
+    if run and (source is None or paths_in(source) == run.record["data"]["data"] != IN_MEMORY):
+        return open_splits(
+            DataSettings(**run.record["data"]), shape, version=run.splits_version
+        ).train
+    if not isinstance(source, str | os.PathLike | list | data.Splits):
+        return None
+    splits = data.load(source, shape, columns=columns)
+    return None if splits.for_testing() is splits.train else splits.train
+
+
 def _resized(pool: Pool, shape: tuple[int, ...] | None) -> Pool:
     if shape in (None, pool.image_shape) or pool.paths is None or not Path(pool.paths[0]).is_file():
         return data.conform(pool, shape)

@@ -15,7 +15,7 @@ from tf_robust.runs.settings import Config
 from tf_robust.runtime import cluster
 
 _REPORT = ("results.json", "report.html")
-_EVALUATION = (*_REPORT, "summary.md", "examples.npz", "adversarial_*.npz")
+_EVALUATION = (*_REPORT, "summary.md", "examples.npz", "adversarial_*.npz", "universal_*.png")
 _TRAINING = ("config.gin", "code", "checkpoints", "tensorboard")
 _NETWORKS = ("model.keras", "encoder.keras", "embedder.keras")
 _RESERVED = {
@@ -24,6 +24,7 @@ _RESERVED = {
         *("saved_model", "history.json", ".evaluation"),
     ),
     "evaluate": (*_EVALUATION, ".evaluation"),
+    "certify": (*_EVALUATION, ".evaluation"),
     "generate": (*_TRAINING, *_REPORT, "generator.keras", "samples"),
     "rank": (*_REPORT, "config.gin", "code", "scores_*.npy"),
     "sweep": (*_REPORT, "results.csv", "inputs"),
@@ -77,6 +78,11 @@ class RunFolder:
     def splits_version(self) -> int:
         """How the run splits its data. One that has begun keeps the way that it began with."""
         return int(self.record.get("splits", 1)) if self.has_work else SPLITS_VERSION
+
+    @property
+    def sigma(self) -> float | None:
+        """The noise with which the run's classifier is smoothed, if it was trained for that."""
+        return self.record.get("sigma")
 
     def checkpoints(self, stage: str) -> Path:
         return self.path / "checkpoints" / stage

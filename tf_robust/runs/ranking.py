@@ -17,7 +17,7 @@ from tf_robust.runs.folder import RunFolder
 from tf_robust.runs.inputs import short_names
 from tf_robust.runs.settings import Config, Experiment
 from tf_robust.runtime import cluster
-from tf_robust.threats import Threat
+from tf_robust.threats import Ball
 
 _log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def rank_into(
     folder: RunFolder,
     experiment: Experiment,
     judging: Judging,
-    threat: Threat,
+    threat: Ball,
     config: Config,
     *,
     model: Any,

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from tf_robust.attacks import PGD
+from tf_robust.attacks.training import AttackLike
 from tf_robust.data.opening import DataSettings
 from tf_robust.ground.errors import InputError
 from tf_robust.schedules import Ramp, Schedule
@@ -61,7 +61,7 @@ class Stage:
     """One call of `fit`. docs/configs.md describes each field."""
 
     trainer: Callable[..., Any] | None = None
-    attack: PGD | None = None
+    attack: AttackLike | None = None
     ramp: Ramp | None = None
     weight_perturbation: float | None = None
     augment: Any = ()

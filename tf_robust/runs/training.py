@@ -6,9 +6,11 @@ from typing import Any
 
 import keras
 
+from tf_robust.attacks.training import as_attack, parts
 from tf_robust.data import Pool, Seen
 from tf_robust.evaluation import corrupted, gate
 from tf_robust.evaluation.suite_run import check_suite
+from tf_robust.ground.errors import InputError
 from tf_robust.network import stored
 from tf_robust.runs import closing, machine, weights
 from tf_robust.runs.folder import RunFolder
@@ -17,6 +19,7 @@ from tf_robust.runs.run import Run
 from tf_robust.runs.settings import Config, Experiment, Stage, paths_in
 from tf_robust.runs.stage import ReadyStage
 from tf_robust.runtime import cluster
+from tf_robust.trainers import NoiseConsistency
 
 _DATA_FIELDS = ("data", "test_data", "examples", "only_classes", "columns")
 
@@ -28,6 +31,7 @@ class Training:
 
     Attributes:
         classifier: The model that is evaluated and exported at the end.
+        sigma: The noise with which it is then smoothed and certified, if it trains for that.
     """
 
     def __init__(self, experiment: Experiment, stages: dict[str, Stage], folder: RunFolder) -> None:
@@ -53,6 +57,14 @@ class Training:
             self.stages.append(ready)
             projector = getattr(ready.trainer, "projector", projector)
         self.classifier = experiment.smoothing(model) if experiment.smoothing else model
+        last = self.stages[-1].trainer
+        self.sigma = last.sigma if isinstance(last, NoiseConsistency) else None
+        if self.sigma and (experiment.threats or experiment.shifts or experiment.corruptions):
+            raise InputError(
+                "A run that trains for smoothing ends with a certificate, so it takes --sigma but "
+                "no threat, --shift or --corruptions. Give those to `evaluate` afterwards. A gin "
+                "file of your own must include certified.gin or bind Experiment.threats = []."
+            )
         if test := inputs.splits.test:
             corrupted.open_sets(experiment.corruptions, test, experiment.limit, experiment.seed)
             for threat in experiment.threats or ():
@@ -63,6 +75,8 @@ class Training:
         folder, inputs, last = self.folder, self.inputs, self.stages[-1]
         identity, version = inputs.identity(), folder.splits_version
         identity["training data"] += [s.pool.digest() for s in self.stages if s.settings.data]
+        attacks = [as_attack(s.settings.attack) for s in self.stages if s.settings.attack]
+        identity["kind of threat"] = [[part.threat.norm for part in parts(a)] for a in attacks]
         with folder.claim("train", identity, config=config, inputs=self.experiment.sources()):
             if cluster.is_chief():
                 folder.note(splits=version, **self._facts())
@@ -79,7 +93,7 @@ class Training:
             if cluster.is_chief():
                 self._save_classifier()
             results, before = closing.finish(
-                self.experiment, inputs, self.stages, self.classifier, folder
+                self.experiment, inputs, self.stages, self.classifier, folder, self.sigma
             )
         return Run(folder.path, self.classifier, results, before)
 
@@ -87,7 +101,8 @@ class Training:
         """What a later `evaluate` or `sweep` needs to know of this run."""
         experiment = self.experiment
         return {
-            "threats": [[threat.norm, threat.epsilon] for threat in experiment.threats or ()],
+            "threats": [threat.to_dict() for threat in experiment.threats or ()],
+            "sigma": self.sigma,
             "data": {name: paths_in(getattr(experiment, name)) for name in _DATA_FIELDS},
             "train_images": Pool(self.inputs.splits.train.images).digest(),
             "test_images": self.inputs.test_digests(),

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tf_robust import data, losses, runtime
 from tf_robust.attacks.pgd import PGD
+from tf_robust.augment.voting import Vote
 from tf_robust.ground import files
 from tf_robust.ground.errors import InputError
 from tf_robust.ground.rng import Rng
@@ -31,8 +32,12 @@ def write(
     *,
     kind: str = "saved_model",
     quantize: str | None = None,
+    vote: Vote | None = None,
 ) -> Path:
-    """Exports `opened`, which is settled, checked and calibrated on `pool`. Returns the path."""
+    """Exports `opened`, which is settled, checked and calibrated on `pool`. Returns the path.
+
+    With a `vote`, the SavedModel holds the smoothed classifier.
+    """
     if not opened.has_gradients:
         raise InputError(f"{opened.name} cannot be exported. Give the model that it came from.")
     if pool is not None:
@@ -52,13 +57,16 @@ def write(
         path /= str(max(saved_model.versions(path), default=0) + 1)
     with files.atomic(path) as draft, runtime.true_float32():
         if kind == "saved_model":
-            saved_model.write(network, shape, names, draft)
+            saved_model.write(network, shape, names, draft, vote)
         elif kind == "onnx":
             portable.write_onnx(network.plain, shape, names, draft)
         else:
             few = pool.shuffled().first(_CALIBRATION_IMAGES).floats() if pool and quantize else None
             portable.write_litert(network.plain, shape, names, draft, few)
-        _check(network, _reloaded(draft), sample, quantized=bool(quantize))
+        if vote:
+            _check_vote(vote, network, _reloaded(draft), sample)
+        else:
+            _check(network, _reloaded(draft), sample, quantized=bool(quantize))
     return path
 
 
@@ -96,6 +104,20 @@ def _check(
     elif not (gap := np.abs(theirs - ours).max()) <= tolerance:
         raise InputError(
             f"The exported model's logits differ from the original's by {gap:g}, so it was not "
+            "kept. Does a layer keep state in Python, outside its variables?"
+        )
+
+
+def _check_vote(
+    vote: Vote, network: Network, reloaded: Callable[[Any], Any], images: np.ndarray
+) -> None:
+    """Each has noise of its own, so their shares of the votes can only agree roughly."""
+    images = np.round(images * 255) / np.float32(255)
+    ours = tf.function(lambda x: vote(network.plain, x)[0], autograph=False)(images).numpy()
+    # By Hoeffding's inequality, chance makes a gap of this size less than once in 10¹⁰ times.
+    if not (gap := np.abs(np.exp(reloaded(images)) - ours).max()) <= 5 / vote.draws**0.5:
+        raise InputError(
+            f"The exported model's votes differ from the original's by {gap:.0%}, so it was not "
             "kept. Does a layer keep state in Python, outside its variables?"
         )
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_robust.augment.voting import Vote
 from tf_robust.data.convert import fit_to
 from tf_robust.ground.batch import to_floats
 from tf_robust.network import Network
@@ -18,7 +19,11 @@ def versions(folder: Path) -> list[int]:
 
 
 def write(
-    network: Network, shape: tuple[int, ...], classes: Sequence[str] | None, path: Path
+    network: Network,
+    shape: tuple[int, ...],
+    classes: Sequence[str] | None,
+    path: Path,
+    vote: Vote | None = None,
 ) -> None:
     names = list(map(str, range(network.outputs) if classes is None else classes))
     module = tf.Module()
@@ -30,6 +35,14 @@ def write(
         input_signature=[tf.TensorSpec((None, *shape), tf.float32, "images")], autograph=False
     )  # type: ignore[untyped-decorator]
     def serve_float(images: tf.Tensor) -> dict[str, tf.Tensor]:
+        if vote:
+            shares, abstains = vote(network.plain, images)
+            return {
+                "logits": tf.math.log(shares + 1e-12),
+                "probabilities": shares,
+                "class_name": tf.where(abstains, "", tf.gather(names, tf.argmax(shares, -1))),
+                "abstains": abstains,
+            }
         scores = network.plain(images)
         return {
             "logits": scores,

@@ -1,4 +1,4 @@
-"""Threat models: how far an attacker may move an image whose pixels lie in [0, 1].
+"""Norm balls: how far an attacker may move an image whose pixels lie in [0, 1].
 
 Every method works on float32 batches. Where it takes a `radius`, that is a scalar or one value
 an image, and defaults to ε.
@@ -6,25 +6,25 @@ an image, and defaults to ε.
 
 import abc
 import dataclasses
-import fractions
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import tensorflow as tf
 
 from tf_robust.ground import rows
 from tf_robust.ground.errors import InputError
 from tf_robust.ground.rng import Rng
+from tf_robust.threats.base import Threat
 
 
 @dataclasses.dataclass(frozen=True)
-class Threat(abc.ABC):
+class Ball(Threat):
     """A ball of radius `epsilon` around an image, cut by the pixel box."""
 
     epsilon: float
 
-    norm: ClassVar[str]
     symbol: ClassVar[str]
     order: ClassVar[float]
 
@@ -55,6 +55,14 @@ class Threat(abc.ABC):
                 f"An {self.symbol} radius of {self.epsilon:g} can turn any image into any other, "
                 f"because pixels lie in [0, 1]. Did you mean {self.epsilon:g}/255?"
             )
+
+    def measured(self, images: np.ndarray, proposals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        moves = proposals.reshape(images.shape).astype(np.float64) - images
+        lengths = np.linalg.norm(moves.reshape(len(images), -1), self.order, axis=1)
+        return proposals.reshape(images.shape), lengths
+
+    def rounding(self, image_shape: Sequence[int]) -> float:
+        return 2.0**-23 * self.diameter(image_shape)
 
     def sample(self, images: tf.Tensor, rng: Rng, radius: Any = None) -> tf.Tensor:
         """Random points of the ball around `images`, clipped to the box."""
@@ -103,7 +111,7 @@ class Threat(abc.ABC):
         """The lengths of least norm, each at most `room`, whose weighted sum is `needed`."""
 
 
-class Linf(Threat):
+class Linf(Ball):
     """Every pixel may change by at most `epsilon`, such as 8/255."""
 
     norm, symbol, order = "linf", "ℓ∞", math.inf
@@ -126,7 +134,7 @@ class Linf(Threat):
         return tf.minimum(rows.fill(weights, weights * room, needed), room)
 
 
-class L2(Threat):
+class L2(Ball):
     """The Euclidean length of the change is at most `epsilon`, such as 0.5."""
 
     norm, symbol, order = "l2", "ℓ2", 2
@@ -152,7 +160,7 @@ class L2(Threat):
         return tf.minimum(rows.fill(tf.square(weights), weights * room, needed) * weights, room)
 
 
-class L1(Threat):
+class L1(Ball):
     """The changes of all pixels sum to at most `epsilon`, such as 12."""
 
     norm, symbol, order = "l1", "ℓ1", 1
@@ -195,19 +203,6 @@ class L1(Threat):
             lambda cut: tf.where(weights > cut, gains, 0.0), needed, rows.largest(weights)
         )
         return tf.math.divide_no_nan(used, weights)
-
-
-def parse(norm: str, epsilon: float | str) -> Threat:
-    """A threat as it is typed: "linf", "l2" or "l1", with a number or a fraction like "8/255"."""
-    kinds: dict[str, type[Threat]] = {"linf": Linf, "l2": L2, "l1": L1}
-    if str(norm).lower() not in kinds:
-        raise InputError(f"The norm must be linf, l2 or l1, not {norm!r}.")
-    try:
-        top, slash, bottom = str(epsilon).partition("/")
-        radius = float(fractions.Fraction(top) / fractions.Fraction(bottom if slash else 1))
-    except (ValueError, ZeroDivisionError):
-        raise InputError(f"epsilon must be like 0.3 or 8/255, not {epsilon!r}.") from None
-    return kinds[norm.lower()](radius)
 
 
 def room(images: tf.Tensor, heading: tf.Tensor) -> tf.Tensor:

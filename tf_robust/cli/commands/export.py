@@ -6,7 +6,7 @@ from tf_robust.cli import shared
 from tf_robust.report import terminal
 from tf_robust.runs.exporting import export
 
-_SAME_NAMES = ("format", "quantize", "pixels", "classes", "columns")
+_SAME_NAMES = ("format", "quantize", "sigma", "draws", "pixels", "classes", "columns")
 
 
 def run(flags: dict[str, Any]) -> None:
