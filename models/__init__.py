@@ -7,11 +7,14 @@ from collections.abc import Callable
 
 import keras
 
+from tf_robust.models.backbones import is_pretrained as is_pretrained
+from tf_robust.models.backbones import pretrained, pretrained_resnet18
 from tf_robust.models.convnets import alexnet, all_conv, densenet, lenet, small_cnn
 from tf_robust.models.gaussian import Bayesian, bayesian
 from tf_robust.models.heads import encoder_of, last_dense, projector, with_head, with_new_head
+from tf_robust.models.hub import BackboneError as BackboneError
+from tf_robust.models.hub import names_backbone as names_backbone
 from tf_robust.models.pixels import SCALINGS, image_shape_of, with_pixels
-from tf_robust.models.pretrained import pretrained_resnet18
 from tf_robust.models.resnets import (
     preact_resnet18,
     resnet18,
@@ -26,7 +29,8 @@ ZOO: dict[str, Callable[..., keras.Model]] = {
     builder.__name__: builder
     for builder in (
         *(small_cnn, small_resnet, lenet, alexnet, all_conv, densenet),
-        *(resnet18, resnet50, preact_resnet18, wide_resnet, resnext29, pretrained_resnet18),
+        *(resnet18, resnet50, preact_resnet18, wide_resnet, resnext29),
+        *(pretrained, pretrained_resnet18),
     )
 }
 
@@ -43,6 +47,7 @@ __all__ = [
     "last_dense",
     "lenet",
     "preact_resnet18",
+    "pretrained",
     "pretrained_resnet18",
     "projector",
     "resnet18",

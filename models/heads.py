@@ -3,6 +3,8 @@
 import keras
 from keras import layers
 
+_POOLINGS = {3: layers.GlobalAveragePooling1D, 4: layers.GlobalAveragePooling2D}
+
 
 def last_dense(model: keras.Model) -> keras.Layer:
     """The layer that makes the logits, at any depth. Its input is the model's features."""
@@ -18,11 +20,11 @@ def encoder_of(model: keras.Model) -> keras.Model:
 
 
 def with_head(encoder: keras.Model, classes: int) -> keras.Model:
-    """`encoder` followed by a fresh dense layer of logits. Feature maps are pooled first."""
+    """`encoder` followed by a fresh dense layer of logits. Maps and tokens are averaged first."""
     graph = _graph_of(encoder)
     features = graph.outputs[0]
-    if len(features.shape) == 4:
-        features = layers.GlobalAveragePooling2D(name="new_pooling")(features)
+    if pooling := _POOLINGS.get(len(features.shape)):
+        features = pooling(name="new_pooling")(features)
     logits = layers.Dense(classes, name="new_logits")(features)
     return keras.Model(graph.inputs[0], logits, name=encoder.name.removesuffix("_encoder"))
 

@@ -81,7 +81,7 @@ def basic_block(x: Tensor, width: int, stride: int, activation: str) -> Tensor:
     return _join(x, norm(conv(y, width)), stride, activation)
 
 
-def imagenet_stem(x: Tensor, width: int, activation: str) -> Tensor:
+def _imagenet_stem(x: Tensor, width: int, activation: str) -> Tensor:
     x = norm(conv(x, width, 7, 2), activation)
     return layers.MaxPooling2D(3, 2)(layers.ZeroPadding2D(1)(x))
 
@@ -109,7 +109,7 @@ def _stem(shape: Shape, width: int, activation: str, *, bare: bool) -> tuple[Ten
     """The input and the first features. Pre-activation blocks normalise a `bare` stem."""
     images, x = image_input(shape)
     if min(shape[:2]) > _LARGEST_SMALL_IMAGE:
-        return images, imagenet_stem(x, width, activation)
+        return images, _imagenet_stem(x, width, activation)
     x = conv(x, width)
     return images, x if bare else norm(x, activation)
 

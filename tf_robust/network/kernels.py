@@ -1,9 +1,9 @@
 """Faster equivalents of Keras's common layers.
 
 Each takes and returns float32, so custom layers never meet another type. A layer that finds its
-input to be a cast from bfloat16 reads what was cast instead, and a BatchNorm that finds its input
-to be a convolution redoes it with scaled weights. TensorFlow then prunes the unused casts and
-convolutions from the graph.
+input to be a cast from bfloat16 reads what was cast instead, and a BatchNorm or a layer scale
+that finds its input to be a convolution redoes it with scaled weights. TensorFlow then prunes the
+unused casts and convolutions from the graph.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ import tensorflow as tf
 from keras import layers
 
 from tf_robust import runtime
+from tf_robust.network import formulas
 from tf_robust.network.backward import Backward
 
 Statistics = Literal["moving", "batch", "update"]
@@ -36,7 +37,9 @@ _WEIGHTLESS = (
     layers.Reshape,
     layers.ZeroPadding2D,
 )
+_LINEAR = (layers.Conv2D, layers.Dense, layers.DepthwiseConv2D, layers.EinsumDense)
 _ACTIVATIONS = {
+    keras.activations.gelu: formulas.gelu,
     keras.activations.linear: lambda x: x,
     keras.activations.relu: tf.nn.relu,
     keras.activations.silu: tf.nn.silu,
@@ -56,7 +59,9 @@ def is_supported(layer: keras.Layer) -> bool:
         return layer.built and tuple(layer.axis) in ((-1,), (3,)) and not layer.invert
     if kind is layers.Activation:
         return layer.activation in _ACTIVATIONS
-    return kind in _WEIGHTLESS or (kind in (layers.Conv2D, layers.Dense) and layer.built)
+    if kind is layers.LayerNormalization:
+        return layer.built and len(layer.axis) == 1 and not layer.rms_scaling
+    return kind in _WEIGHTLESS or (layer.built and (kind in _LINEAR or _is_scale(layer)))
 
 
 @dataclasses.dataclass
@@ -88,8 +93,12 @@ class Kernels:
         unusual = any(value is not None for name, value in options.items() if name != "training")
         if unusual or not (needed or runtime.current().fast_path):
             return call(inputs, **options)
-        if isinstance(layer, layers.Conv2D | layers.Dense):
+        if _is_scale(layer):
+            return self._scaled(layer, inputs)
+        if isinstance(layer, _LINEAR):
             return self._linear(layer, inputs)
+        if isinstance(layer, layers.LayerNormalization):
+            return _layer_norm(layer, call, inputs)
         if isinstance(layer, layers.BatchNormalization):
             return self._batch_norm(layer, call, inputs, options.get("training"))
         if isinstance(layer, layers.Normalization):
@@ -102,28 +111,59 @@ class Kernels:
         return _widen(call(narrow))
 
     def _linear(self, layer: Any, inputs: tf.Tensor, norm: Any = None) -> tf.Tensor:
-        dense = isinstance(layer, layers.Dense)
-        dtype = tf.float32 if dense and layer.units == self.width else self.dtype
+        dtype = self._dtype_of(layer)
         kernel, bias = self._once((layer, norm), lambda: _fold(layer, norm, dtype))
         narrow = tf.cast(_before_cast(inputs), dtype)
-
-        def affine(x: tf.Tensor) -> tf.Tensor:
-            y = keras.ops.matmul(x, kernel) if dense else _convolve(layer, x, kernel)
-            return y if bias is None else tf.nn.bias_add(y, bias)
-
-        if self.own_gradients and not dense and Backward.suits(layer, narrow):
-            size = tuple(narrow.shape[1:3])
-            backward = self._once((layer, norm, size), lambda: Backward(layer, kernel, size))
-            outputs = tf.custom_gradient(lambda x: (affine(x), backward))(narrow)
+        dense, einsum = isinstance(layer, layers.Dense), isinstance(layer, layers.EinsumDense)
+        if dense:
+            # On more axes TensorFlow multiplies, and differentiates, one small matrix at a time.
+            outputs = _biased(tf.matmul(_as_rows(narrow), kernel), bias)
+        elif einsum:  # The projections of `MultiHeadAttention` are these.
+            outputs = tf.einsum(layer.equation, narrow, kernel)
+            outputs = outputs if bias is None else outputs + bias
         else:
-            outputs = affine(narrow)
-        if layer.activation not in _ACTIVATIONS:
-            return layer.activation(_widen(outputs))
-        outputs = _widen(_ACTIVATIONS[layer.activation](outputs))
-        foldable = layer.activation is keras.activations.linear and norm is None
+            outputs = self._convolution((layer, norm), narrow, kernel, bias)
+        known = _ACTIVATIONS.get(layer.activation)
+        outputs = known(outputs) if known else outputs
+        outputs = _widen(_shaped_like(outputs, narrow) if dense else outputs)
+        foldable = layer.activation is keras.activations.linear and norm is None and not einsum
         if foldable and tf.is_symbolic_tensor(outputs):
             self._made_by[outputs.ref()] = functools.partial(self._linear, layer, inputs)
-        return outputs
+        return outputs if known else layer.activation(outputs)
+
+    def _dtype_of(self, layer: Any) -> tf.DType:
+        if isinstance(layer, layers.DepthwiseConv2D):
+            # It does too little arithmetic for a CPU to gain from bfloat16.
+            return self.dtype if runtime.current().compiles else tf.float32
+        is_head = not isinstance(layer, layers.Conv2D) and layer.kernel.shape[-1] == self.width
+        return tf.float32 if is_head else self.dtype
+
+    def _convolution(
+        self, key: tuple[Any, Any], inputs: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None
+    ) -> tf.Tensor:
+        layer, size, by_hand = key[0], tuple(inputs.shape[1:3]), not runtime.current().compiles
+
+        def affine(x: tf.Tensor) -> tf.Tensor:
+            return _biased(_convolve(layer, x, kernel), bias)
+
+        if isinstance(layer, layers.DepthwiseConv2D):
+            if by_hand and formulas.suits_matrices(layer, inputs.shape):
+                matrices = self._once((key, size), lambda: formulas.as_matrices(kernel, *size))
+                return _biased(formulas.by_matrices(inputs, matrices), bias)
+        elif by_hand and formulas.suits_patches(layer, inputs.shape):
+            return _biased(formulas.by_patches(inputs, kernel), bias)
+        elif self.own_gradients and Backward.suits(layer, inputs):
+            backward = self._once((key, size), lambda: Backward(layer, kernel, size))
+            return tf.custom_gradient(lambda x: (affine(x), backward))(inputs)
+        return affine(inputs)
+
+    def _scaled(self, norm: Any, inputs: tf.Tensor) -> tf.Tensor:
+        """Applies a layer that `_affine` describes, within the one before it if that is linear."""
+        if redo := self._made_by.get(inputs.ref()):
+            return redo(norm)
+        narrow = _before_cast(inputs)
+        scale, shift = self._once(norm, lambda: _affine(norm))
+        return _widen(narrow * tf.cast(scale, narrow.dtype) + tf.cast(shift, narrow.dtype))
 
     def _batch_norm(
         self, norm: Any, call: Callable[..., Any], inputs: tf.Tensor, training: bool | None
@@ -132,10 +172,7 @@ class Kernels:
             return call(inputs, training=training)
         narrow = _before_cast(inputs)
         if not (norm.trainable and (training or self.statistics == "batch")):
-            if redo := self._made_by.get(inputs.ref()):
-                return redo(norm)
-            scale, shift = self._once(norm, lambda: _affine(norm))
-            return _widen(narrow * tf.cast(scale, narrow.dtype) + tf.cast(shift, narrow.dtype))
+            return self._scaled(norm, inputs)
         if self.statistics == "update" and (
             norm.synchronized and tf.distribute.get_strategy().num_replicas_in_sync > 1
         ):
@@ -183,6 +220,10 @@ class Kernels:
         return self._weights[key]
 
 
+def _biased(outputs: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
+    return outputs if bias is None else tf.nn.bias_add(outputs, bias)
+
+
 def _convolve(layer: Any, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     if inputs.shape[0] is not None or tf.distribute.get_strategy().num_replicas_in_sync == 1:
         return _convolve_groups(layer, inputs, kernel)
@@ -194,29 +235,65 @@ def _convolve(layer: Any, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
 
 def _convolve_groups(layer: Any, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """Keras sends grouped convolutions through XLA, which on a CPU is many times slower."""
+    geometry = layer.strides, layer.padding, "channels_last", layer.dilation_rate
+    if isinstance(layer, layers.DepthwiseConv2D):
+        return keras.ops.depthwise_conv(inputs, kernel, *geometry)
     if layer.groups == 1 or runtime.current().compiles:
         return layer.convolution_op(inputs, kernel)
     if kernel.shape[2] == 1 and len(set(layer.strides)) == 1:
         kernel = tf.reshape(kernel, [*layer.kernel_size, layer.groups, -1])
-        geometry = layer.strides, layer.padding, "channels_last", layer.dilation_rate
         return keras.ops.depthwise_conv(inputs, kernel, *geometry)
     groups = zip(tf.split(inputs, layer.groups, 3), tf.split(kernel, layer.groups, 3), strict=True)
     return tf.concat([layer.convolution_op(*group) for group in groups], 3)
 
 
+def _layer_norm(norm: Any, call: Callable[..., Any], inputs: tf.Tensor) -> tf.Tensor:
+    """Stays in float32, and works on a matrix, over which broadcasts are fastest."""
+    if norm.axis != [inputs.shape.rank - 1] or inputs.shape[-1] is None:
+        return call(inputs)
+    rows = formulas.standardized(_as_rows(tf.cast(inputs, tf.float32)), norm.epsilon)
+    rows = rows * norm.gamma if norm.scale else rows
+    return _shaped_like(tf.nn.bias_add(rows, norm.beta) if norm.center else rows, inputs)
+
+
+def _as_rows(tensor: tf.Tensor) -> tf.Tensor:
+    return tensor if tensor.shape.rank == 2 else tf.reshape(tensor, [-1, tensor.shape[-1]])
+
+
+def _shaped_like(rows: tf.Tensor, source: tf.Tensor) -> tf.Tensor:
+    """Undoes `_as_rows` of `source`, for `rows` of any width."""
+    if source.shape.rank == 2:
+        return rows
+    return tf.reshape(rows, [*keras.ops.shape(source)[:-1], rows.shape[-1]])
+
+
+def _is_scale(layer: Any) -> bool:
+    """Whether `layer` is a depthwise convolution that only scales and shifts each channel."""
+    return (
+        type(layer) in (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
+        and {*layer.kernel_size, *layer.strides, layer.depth_multiplier} == {1}
+        and layer.activation is keras.activations.linear
+    )
+
+
 def _affine(norm: Any) -> tuple[tf.Tensor, tf.Tensor]:
-    """The scale and shift that a BatchNorm amounts to in inference."""
+    """The scale and shift that a BatchNorm amounts to in inference, or a layer scale."""
+    if _is_scale(norm):
+        scale = tf.reshape(norm.kernel, [-1])
+        return scale, tf.convert_to_tensor(norm.bias) if norm.use_bias else tf.zeros_like(scale)
     scale = tf.math.rsqrt(norm.moving_variance + norm.epsilon) * (norm.gamma if norm.scale else 1.0)
     return scale, (norm.beta if norm.center else 0.0) - norm.moving_mean * scale
 
 
 def _fold(layer: Any, norm: Any, dtype: tf.DType) -> tuple[tf.Tensor, tf.Tensor | None]:
-    """A layer's kernel and bias in `dtype`, with the BatchNorm that follows it folded in."""
+    """A layer's kernel and bias in `dtype`, with the `_affine` layer after it folded in."""
     kernel = tf.convert_to_tensor(layer.kernel)
-    bias = tf.convert_to_tensor(layer.bias) if layer.use_bias else None
+    bias = None if layer.bias is None else tf.convert_to_tensor(layer.bias)
     if norm is not None:
         scale, shift = _affine(norm)
-        kernel, bias = kernel * scale, shift if bias is None else bias * scale + shift
+        depthwise = isinstance(layer, layers.DepthwiseConv2D)
+        kernel *= tf.reshape(scale, kernel.shape[2:]) if depthwise else scale
+        bias = shift if bias is None else bias * scale + shift
     return tf.cast(kernel, dtype), None if bias is None else tf.cast(bias, dtype)
 
 

@@ -1,5 +1,6 @@
 """Reads gin files, bindings and keywords into the plain settings of a job."""
 
+import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,9 @@ class Recipe(Bindings):
         experiment: Experiment = self.settings(Experiment)
         if _is_builder(experiment.model):
             experiment.builder = gin.get_configurable(experiment.model)
+        elif models.names_backbone(experiment.model):
+            builder = gin.get_configurable(models.pretrained)
+            experiment.builder = functools.partial(builder, name=experiment.model)
         return experiment
 
     def training(self) -> tuple[Experiment, dict[str, Stage]]:

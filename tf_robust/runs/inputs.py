@@ -69,7 +69,10 @@ def open_inputs(experiment: Experiment, folder: RunFolder) -> Inputs:
     else:
         splits = open_splits(experiment, version=version)
         shape = splits.train.image_shape
-        model = experiment.builder(shape, _head_width(splits.train))
+        try:
+            model = experiment.builder(shape, _head_width(splits.train))
+        except models.BackboneError as error:
+            raise InputError(error.reason) from error
         inputs = Inputs(Stored(model, shape), _numbered(splits, splits.train))
     train, model = inputs.splits.train, inputs.network.model
     if version == 1 and inputs.splits.test:

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from tf_robust import models
 from tf_robust.attacks.training import as_attack, parts
 from tf_robust.data import Pool, Seen
 from tf_robust.evaluation import corrupted, gate
@@ -51,7 +52,7 @@ class Training:
                 folder=folder,
                 seed=experiment.seed,
                 proxies=inputs.proxies,
-                pretrained=bool(inputs.brought) or experiment.model.startswith("pretrained_"),
+                pretrained=bool(inputs.brought) or models.is_pretrained(experiment.model),
                 projector=projector,
             )
             self.stages.append(ready)

@@ -1,0 +1,108 @@
+"""GELU, LayerNorm, and depthwise and patch convolutions, in the forms that are fastest on a CPU.
+
+Each is exact. Where one has a gradient of its own, that equals the gradient of its operations, so
+the repaired backward pass may use either.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_robust import runtime
+
+_Differentiated = tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]
+
+_LOG_PEAK = -0.5 * math.log(2 * math.pi)
+"""The logarithm of the normal density at zero."""
+_MOST_POSITIONS = 64
+"""On larger maps the matrix of a depthwise convolution is mostly zeros."""
+
+
+def gelu(inputs: tf.Tensor) -> tf.Tensor:
+    """The exact GELU. Its gradient reuses the forward pass, which halves the passes over memory."""
+    return tf.nn.gelu(inputs) if runtime.current().compiles else tf.custom_gradient(_gelu)(inputs)
+
+
+def standardized(rows: tf.Tensor, epsilon: float) -> tf.Tensor:
+    """Each row less its mean, over its standard deviation."""
+
+    def standardize(x: tf.Tensor) -> _Differentiated:
+        centred = x - _row_mean(x)
+        scale = tf.math.rsqrt(_row_mean(tf.square(centred)) + epsilon)
+        y = centred * scale
+        return y, lambda slope: (slope - _row_mean(slope) - y * _row_mean(slope * y)) * scale
+
+    return tf.custom_gradient(standardize)(rows)
+
+
+def suits_matrices(layer: Any, shape: tf.TensorShape) -> bool:
+    """Whether the `DepthwiseConv2D` `layer` is faster as `by_matrices` on inputs of `shape`."""
+    plain = layer.strides == layer.dilation_rate == (1, 1) and layer.depth_multiplier == 1
+    if not (plain and layer.padding == "same" and shape[1:].is_fully_defined()):
+        return False
+    return bool(shape[1] * shape[2] <= min(_MOST_POSITIONS, 2 * math.prod(layer.kernel_size)))
+
+
+def as_matrices(kernel: tf.Tensor, height: int, width: int) -> tf.Tensor:
+    """For each channel of a depthwise `kernel`, the matrix from input to output positions."""
+    down, across = _taps(kernel.shape[0], height), _taps(kernel.shape[1], width)
+    places = np.einsum("aio,bjp->abijop", down, across).reshape(len(down) * len(across), -1)
+    taps = tf.reshape(kernel, [len(places), -1])
+    matrices = tf.matmul(taps, tf.constant(places, kernel.dtype), transpose_a=True)
+    return tf.reshape(matrices, [-1, height * width, height * width])
+
+
+def by_matrices(inputs: tf.Tensor, matrices: tf.Tensor) -> tf.Tensor:
+    """The depthwise convolution whose kernel `as_matrices` gave `matrices`."""
+    channels, positions, _ = matrices.shape
+    planes = tf.transpose(tf.reshape(inputs, [-1, channels]))
+    planes = tf.matmul(tf.reshape(planes, [channels, -1, positions]), matrices)
+    return tf.reshape(tf.transpose(tf.reshape(planes, [channels, -1])), [-1, *inputs.shape[1:]])
+
+
+def suits_patches(layer: Any, shape: tf.TensorShape) -> bool:
+    """Whether the `Conv2D` `layer` cuts inputs of `shape` into patches that do not overlap."""
+    plain = layer.groups == 1 and layer.dilation_rate == (1, 1)
+    if not (plain and layer.kernel_size == layer.strides != (1, 1)):
+        return False
+    if not shape[1:].is_fully_defined():
+        return False
+    whole = shape[1] % layer.strides[0] == shape[2] % layer.strides[1] == 0
+    return bool(whole or layer.padding == "valid")
+
+
+def by_patches(inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """The convolution whose strides are its `kernel`'s size, as one matrix product."""
+    high, wide, channels, filters = kernel.shape
+    down, across = inputs.shape[1] // high, inputs.shape[2] // wide
+    if inputs.shape[1:3] != (down * high, across * wide):
+        inputs = inputs[:, : down * high, : across * wide]
+    patches = tf.transpose(tf.reshape(inputs, [-1, high, across, wide * channels]), [0, 2, 1, 3])
+    rows = tf.reshape(patches, [-1, high * wide * channels])
+    return tf.reshape(rows @ tf.reshape(kernel, [-1, filters]), [-1, down, across, filters])
+
+
+def _gelu(x: tf.Tensor) -> _Differentiated:
+    scaled = x * math.sqrt(0.5)
+    share = 0.5 * tf.math.erf(scaled) + 0.5
+
+    def gradient(slope: tf.Tensor) -> tf.Tensor:
+        # Without this the density is computed early, and waits in memory for the backward pass.
+        with tf.control_dependencies([slope]):
+            density = tf.exp(_LOG_PEAK - tf.square(scaled))
+        return slope * (share + x * density)
+
+    return x * share, gradient
+
+
+def _row_mean(rows: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_mean(rows, 1, keepdims=True)
+
+
+def _taps(count: int, length: int) -> np.ndarray:
+    """Whether each tap joins each input to each output, along one axis with "same" padding."""
+    tap, source, target = np.ogrid[:count, :length, :length]
+    return np.asarray(source == target + tap - (count - 1) // 2, np.float32)
