@@ -8,7 +8,6 @@ import time
 
 import keras
 import numpy as np
-import tensorflow as tf
 from art.attacks.evasion import AdversarialPatchTensorFlowV2, SpatialTransformation
 from art.estimators.certification.randomized_smoothing import TensorFlowV2RandomizedSmoothing
 from art.estimators.classification import TensorFlowV2Classifier
@@ -23,19 +22,6 @@ def timed(name, work):
     outcome = work()
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     print(f"  {name:<10}{wall:7.1f} s {cpu:7.1f} CPU s   {outcome}", flush=True)
-
-
-class Compiled:
-    """The model as a graph, which is much faster for ART than the Keras model is."""
-
-    def __init__(self, model):
-        self._graph = tf.function(model, [tf.TensorSpec((None, *model.input_shape[1:]))])
-        self.answers = []
-
-    def __call__(self, images, training=False):
-        logits = self._graph(tf.cast(images, tf.float32))
-        self.answers.append(np.argmax(logits, 1))
-        return logits
 
 
 def patch(model, art, test, train, share):
@@ -75,11 +61,17 @@ def spatial(model, art, test):
 
     def theirs():
         # ART returns one pose for all images. It is credited with each image's worst instead.
-        art["model"].answers.clear()
-        attack = SpatialTransformation(TensorFlowV2Classifier(**art), 10, 5, 30, 31, verbose=False)
-        attack.generate(test.floats())
-        answers = np.concatenate(art["model"].answers).reshape(-1, len(test))
-        return f"{(answers == test.labels).all(0).sum()} survive"
+        classifier, right = TensorFlowV2Classifier(**art), []
+        predict = classifier.predict
+
+        def recorded(images, batch_size):
+            # It is also spared the batches of one image that it asks for.
+            right.append((logits := predict(images)).argmax(1) == test.labels)
+            return logits
+
+        classifier.predict = recorded
+        SpatialTransformation(classifier, 10, 5, 30, 31, verbose=False).generate(test.floats())
+        return f"{np.all(right, 0).sum()} survive"
 
     timed("ours", ours)
     timed("ART", theirs)
@@ -123,7 +115,7 @@ def main():
     test = tf_robust.load(flags.data, shape).for_testing().first(flags.images)
     model = OpenedModel.of(network, "0-1").settled(test)
     art = {
-        "model": Compiled(network),
+        "model": network,
         "nb_classes": network.output_shape[-1],
         "input_shape": shape,
         "clip_values": (0.0, 1.0),

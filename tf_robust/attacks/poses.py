@@ -48,7 +48,7 @@ class PoseSearch(Search):
 
     def step(self, logits_fn: LogitsFn, state: SearchState, row: tf.Tensor) -> SearchState:
         poses = tf.clip_by_value(row[:3] + row[3] * state["candidate"], -1.0, 1.0)
-        moved = self.threat.posed(tf.reshape(state["images"], [-1, *self.shape]), poses)
+        moved = self.fuse(self.threat.posed)(tf.reshape(state["images"], [-1, *self.shape]), poses)
         margin = losses.margin(logits_fn(moved), state["labels"])
         # The verifier counts an answer of NaN as wrong, so it has to be shown any such pose.
         return keep_better(state, poses, tf.where(tf.math.is_nan(margin), np.inf, margin))

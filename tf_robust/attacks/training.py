@@ -43,7 +43,7 @@ class WorstOfK:
         poses = tf.clip_by_value(poses, -1.0, 1.0) * scale
 
         def draw(index: tf.Tensor, worst: tf.Tensor, most: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            moved = self.threat.posed(images, poses[index])
+            moved = parallel.fuse(self.threat.posed)(images, poses[index])
             return _worse((worst, most), moved, loss_fn(moved))
 
         start = images, tf.fill([count], float("-inf"))

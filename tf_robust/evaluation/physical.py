@@ -30,14 +30,16 @@ class PoseSuite:
     title = GRID
 
     def __init__(self, name: str, classifier: Classifier, threat: Spatial) -> None:
-        self._search = PoseSearch(classifier.frozen, classifier.image_shape, threat, fused=False)
+        self._search = PoseSearch(classifier.frozen, classifier.image_shape, threat, fused=True)
         self._further = 900 if name == "standard" else 300
 
     def steps(self, driver: Driver) -> Iterator[Step]:
-        def work() -> None:
+        def work() -> Iterator[float]:
             threat = self._search.threat
             rows = driver.ledger.survivors(threat)
-            driver.run(GRID, self._search, self._further, rows, threat.epsilon)
+            for part in driver.batches(len(rows)):
+                driver.run(GRID, self._search, self._further, rows[part], threat.epsilon)
+                yield (part[-1] + 1) / len(rows)
 
         yield Step(GRID, 4, work)
 
