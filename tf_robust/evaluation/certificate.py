@@ -27,6 +27,16 @@ class Certificate:
     draws: np.ndarray
     broken_at: np.ndarray | None
 
+    @property
+    def headline(self) -> float:
+        """The radius nearest to twice sigma, with which reports lead."""
+        return min(self.looks.radii, key=lambda radius: abs(radius - 2 * self.looks.sigma))
+
+    @staticmethod
+    def name(radius: float) -> str:
+        """What tables call the certified accuracy at `radius`."""
+        return f"ℓ2 {radius:g}, certified"
+
     def certified(self, radius: float) -> np.ndarray:
         """Which images are proved to be classified correctly within `radius`."""
         return np.asarray((self.radius >= radius) & (self.radius > 0))
@@ -38,7 +48,7 @@ class Certificate:
     def tests(self) -> Iterator[tuple[str, str, np.ndarray]]:
         """The name, the method and the successes of each row that it adds to the summary."""
         for radius in self.looks.radii:
-            yield f"ℓ2 {radius:g}, certified", "proved, so at least", self.certified(radius)
+            yield self.name(radius), "proved, so at least", self.certified(radius)
             if (unbroken := self.unbroken(radius)) is not None:
                 yield f"ℓ2 {radius:g}, attacked", "PGD on the vote, so at most", unbroken
 

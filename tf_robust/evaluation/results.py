@@ -206,10 +206,8 @@ class Results:
         attacked = {str(result.threat): result.robust for result in self.threats if result.known}
         if self.has_union and self.robust is not None:
             attacked[UNION] = self.robust
-        if self.certificate:
-            attacked |= {
-                name: hits for name, _, hits in self.certificate.tests() if "certified" in name
-            }
+        if proof := self.certificate:
+            attacked[proof.name(proof.headline)] = proof.certified(proof.headline)
         return {"Clean": self.correct, **attacked, **self.shifts}
 
     def name_of(self, prediction: int) -> str:

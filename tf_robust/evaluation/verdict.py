@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tf_robust.evaluation.certificate import Certificate
 from tf_robust.evaluation.paired import Difference, interval, weakest_classes
 from tf_robust.threats import L2, Ball, Linf, Patch, Spatial, Threat
 
@@ -85,11 +84,6 @@ def meaning_of(threat: Threat, image_shape: tuple[int, ...]) -> str:
     )
 
 
-def headline_radius(certificate: Certificate) -> float:
-    """The radius nearest to twice sigma, which is what papers lead with."""
-    return min(certificate.looks.radii, key=lambda r: abs(r - 2 * certificate.looks.sigma))
-
-
 def _flags(threats: Sequence[Threat]) -> dict[str, Any]:
     """The flags that ask for `threats`."""
     flags: dict[str, Any] = collections.defaultdict(list)
@@ -113,7 +107,7 @@ def _on_attacks(results: "Results") -> Iterator[str]:
     right = int(results.correct.sum())
     if certificate := results.certificate:
         yield f"Smoothed, the model gets {right:,} of {len(results.labels):,} images right."
-        radius = headline_radius(certificate)
+        radius = certificate.headline
         meaning = meaning_of(L2(radius), results.picture.shape)
         yield f"An attacker within ℓ2 {radius:g} may {meaning}."
         proved = _share(certificate.certified(radius))
@@ -190,6 +184,8 @@ def _on_differences(results: "Results") -> Iterator[str]:
 def _aims(results: "Results", differences: list[Difference]) -> list[Difference]:
     """The differences in what the run was for."""
     tests = results.shifts if results.is_about_shifts else [str(t.threat) for t in results.threats]
+    if results.certificate:
+        tests = [results.certificate.name(results.certificate.headline)]
     return [found for found in differences if found.test in tests] or differences
 
 
@@ -215,7 +211,9 @@ def _next_step(results: "Results") -> tuple[str, str]:
     }
     if certificate := results.certificate:
         sigma = f"{certificate.looks.sigma:g}"
-        if given.get("sigma") != certificate.looks.sigma and given.get("is_trainable", True):
+        if not given.get("is_trainable", True):
+            return "Serve this model smoothed, since the guarantee is for that form alone.", ""
+        if given.get("sigma") != certificate.looks.sigma:
             advice = "A model certifies far more once it has been trained under this noise."
             flags = {"model": model, "data": data, "sigma": sigma, "workdir": "runs/certified"}
             return advice, _command("train", gin_file="certified", **flags)

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from tf_robust.evaluation.paired import interval
 from tf_robust.evaluation.results import UNION, UNKNOWN, Results, ThreatResult
-from tf_robust.evaluation.verdict import headline_radius, written
+from tf_robust.evaluation.verdict import written
 from tf_robust.report.blocks import Card, Opening, Strip
 from tf_robust.threats import Ball
 
@@ -33,7 +33,7 @@ def cards_of(results: Results) -> list[Card]:
     if results.has_union and results.robust is not None:
         attacked.insert(0, _card(f"Robust to {UNION.lower()}", results.robust))
     if certificate := results.certificate:
-        radius, failure = headline_radius(certificate), f" · alpha {certificate.looks.alpha:g}"
+        radius, failure = certificate.headline, f" · alpha {certificate.looks.alpha:g}"
         attacked.append(
             _card(f"Certified at ℓ2 {radius:g}", certificate.certified(radius), failure)
         )

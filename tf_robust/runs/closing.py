@@ -77,7 +77,7 @@ def finish(
         "corruptions": experiment.corruptions,
         "distances": CURVE_IMAGES,
     }
-    results = measure("Evaluate", trained, test, **further)
+    results = measure("Certify" if sigma else "Evaluate", trained, test, **further)
     results = with_left_out(results, inputs.splits.left_out)
     before = on_proxy = None
     if inputs.brought and inputs.is_comparable:
