@@ -74,12 +74,16 @@ def is_pretrained(name: Any) -> bool:
 
 
 def _layout(architecture: str, config: Mapping[str, Any], port: Port) -> Layout:
-    if unknown := [key for key in config.get("model_args", ()) if not _SIZES.fullmatch(key)]:
+    layout = next((v for k, v in _LAYOUTS.items() if re.fullmatch(k, architecture)), None)
+    if layout is None:
+        raise port.refusal(f"the architecture in its {hub.CONFIG} is {architecture}")
+    arguments = dict(config.get("model_args", {}))
+    usual = "token" if layout is ported_vits.timm_vit else "avg"
+    if (pooling := arguments.pop("global_pool", config.get("global_pool", usual))) != usual:
+        raise port.refusal(f"its features are pooled by {pooling!r}")
+    if unknown := [key for key in arguments if not _SIZES.fullmatch(key)]:
         raise port.refusal(f"its {hub.CONFIG} sets {', '.join(unknown)}")
-    for pattern, layout in _LAYOUTS.items():
-        if re.fullmatch(pattern, architecture):
-            return layout
-    raise port.refusal(f"the architecture in its {hub.CONFIG} is {architecture}")
+    return layout
 
 
 def _pixel_statistics(name: str, config: Mapping[str, Any]) -> list[list[float]]:

@@ -50,6 +50,6 @@ def _residual_block(x: Tensor, port: Port, block: str, stride: int) -> Tensor:
     for number, step in enumerate(strides, 1):
         y = layers.Activation("relu")(y) if number > 1 else y
         y = port.conv_norm(y, f"{block}.conv{number}", f"{block}.bn{number}", step)
-    if x.shape != y.shape:
+    if stride > 1 or x.shape != y.shape:
         x = port.conv_norm(x, f"{block}.downsample.0", f"{block}.downsample.1", stride)
     return layers.Activation("relu")(layers.Add()([x, y]))

@@ -15,7 +15,7 @@ from tf_robust.models.porting import Port
 
 
 class _Keys(NamedTuple):
-    """What one library calls the parts of the network. Those from `norms` on are in a block."""
+    """What one library calls the parts of the network. `norms` to `scales` are in a block."""
 
     patches: str
     class_token: str
@@ -28,6 +28,8 @@ class _Keys(NamedTuple):
     mixer: str
     mlp: tuple[str, str]
     scales: tuple[str, ...] = ()
+    antialias: bool = False
+    """Whether the library resizes position embeddings as Pillow resizes images."""
 
 
 _VIT = _Keys(
@@ -52,6 +54,7 @@ _TIMM = _Keys(
     projections=("attn.qkv",),
     mixer="attn.proj",
     mlp=_DINOV2.mlp,
+    antialias=True,
 )
 _TIMM_HEADS = {"tiny": 3, "small": 6, "base": 12, "large": 16}
 
@@ -71,8 +74,6 @@ def transformers_vit(x: Tensor, port: Port, config: Mapping[str, Any]) -> Tensor
 
 def timm_vit(x: Tensor, port: Port, config: Mapping[str, Any]) -> Tensor:
     """A ViT, a DeiT or a DINOv2 as timm stores it."""
-    if (pooling := config.get("global_pool", "token")) != "token":
-        raise port.refusal(f"its features are pooled by {pooling!r}, and not the class token")
     keys = _TIMM._replace(scales=("ls1.gamma", "ls2.gamma")) if port.has("blocks.0.ls1") else _TIMM
     heads = _TIMM_HEADS[config["architecture"].split("_")[1]]
     return _encoder(x, port, keys, config.get("model_args", {}).get("num_heads", heads), 1e-6)
@@ -130,9 +131,10 @@ def _tokens(x: Tensor, port: Port, keys: _Keys) -> Tensor:
     if positions.shape != (side**2 + 1, width):
         raise port.refusal(f"{keys.positions} is not for a class token and a square of patches")
     grid = positions[1:].reshape(side, side, width)
-    grid = np.einsum(
-        "ai,bj,ijc->abc", _cubic(side, down), _cubic(side, across), grid, optimize=True
-    )
+    if keys.antialias:
+        grid = ops.convert_to_numpy(ops.image.resize(grid, (down, across), "bicubic", True))
+    else:
+        grid = _cubic(side, across) @ np.tensordot(_cubic(side, down), grid, 1)
     first = positions[0] + port.take(keys.class_token).ravel()
     bias = np.vstack([first, grid.reshape(-1, width) + port.take(f"{keys.patches}.bias")])
     x = layers.EinsumDense("btp,pc->btc", (len(bias), width), bias_axes="tc")(x)

@@ -50,7 +50,8 @@ class Port:
     def refusal(self, cause: str) -> BackboneError:
         return BackboneError(
             f"The backbone {self.name} cannot be loaded, because {cause}. The layouts that load "
-            "are the plain ResNet, ResNeXt, ConvNeXt, ViT and DINOv2."
+            "are timm's plain ResNet, ResNeXt and ConvNeXt, and the ViT and DINOv2 of timm or "
+            "transformers."
         )
 
     def filled(self, outputs: Tensor, key: str, values: Sequence[np.ndarray]) -> Tensor:

@@ -9,6 +9,7 @@ import math
 import numpy as np
 import safetensors.numpy
 from numpy.lib.stride_tricks import sliding_window_view
+from PIL import Image
 from scipy import special
 
 MEAN, STD = np.array([0.4, 0.5, 0.6]), np.array([0.2, 0.3, 0.25])
@@ -120,7 +121,11 @@ def tokens(w, x, patches, token, positions):
     x = last(w.conv(x, patches, 12, 8, 8, bias=True))
     table = w.new(positions, 1, 10, 12)[0]
     grid = bicubic(table[1:].reshape(3, 3, 12), x.shape[1]).swapaxes(0, 1)
-    x = (x + bicubic(grid, x.shape[2]).swapaxes(0, 1)).reshape(len(x), -1, 12)
+    grid = bicubic(grid, x.shape[2]).swapaxes(0, 1)
+    if positions == "pos_embed":  # timm resizes as Pillow does.
+        planes = map(Image.fromarray, np.float32(table[1:].T.reshape(12, 3, 3)))
+        grid = np.dstack([plane.resize(x.shape[2:0:-1], Image.BICUBIC) for plane in planes])
+    x = (x + grid).reshape(len(x), -1, 12)
     return np.concatenate([np.repeat(w.new(token, 1, 1, 12) + table[0], len(x), 0), x], 1)
 
 

@@ -5,13 +5,14 @@ from pathlib import Path
 import huggingface_hub
 import keras
 import numpy as np
+import onnxruntime
 import pytest
 import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 from keras import layers
 
-from tf_robust import InputError, models
+from tf_robust import InputError, export, models
 from tf_robust.ground.rng import Rng
 from tf_robust.network import Network, formulas
 from tf_robust.network.gradients import Repaired
@@ -47,7 +48,7 @@ def downloads(monkeypatch):
 def opened(**keywords):
     data = np.uint8(np.random.default_rng(0).random((12, *SHAPE)) * 255), np.arange(12) % 2
     recipe = Recipe({"data": [data], **keywords})
-    return open_inputs(recipe.experiment(), RunFolder("run")).network.model
+    return open_inputs(recipe.experiment(), RunFolder("run"))
 
 
 @pytest.mark.parametrize("architecture", made_up.NETWORKS)
@@ -81,7 +82,7 @@ def test_a_size_that_the_patch_does_not_divide_is_resized_and_loses_no_pixels():
         ({"edit": lambda w: w.new("blocks.0.attn.qkv.bias", 5)}, "blocks.0.attn.qkv has weights"),
         ({"edit": lambda w: w.new("pos_embed", 1, 9, 12)}, "pos_embed is not for a class token"),
         ({"global_pool": "avg"}, "pooled by 'avg'"),
-        ({"model_args": {"act_layer": "silu"}}, "sets act_layer"),
+        ({"model_args": {"global_pool": "token", "act_layer": "silu"}}, r"sets act_layer\."),
         ({"pretrained_cfg": {}}, "must give mean and std"),
     ],
 )
@@ -97,7 +98,7 @@ def test_names_on_the_hub_are_pinned_and_local_paths_come_first(downloads):
     opened(model=f"{name}@v2")
     assert [len(revision) for revision in downloads] == [40, 40, 2, 2]
     made_up.write(Path(name), "vit", IMAGES)
-    assert opened(model=name).name == "pretrained_vit"
+    assert opened(model=name).network.model.name == "pretrained_vit"
     assert len(downloads) == 4
     assert models.is_pretrained(name)
     assert not models.is_pretrained("resnet18")
@@ -123,6 +124,26 @@ def test_a_model_that_cannot_be_had_gets_one_message(name, message, asks, downlo
         opened(model=name)
     assert "\n" not in str(caught.value)
     assert len(downloads) == asks
+
+
+def test_a_transformer_with_its_gelu_exports_to_onnx():
+    model, _ = built("vit_tiny_patch8_24")
+    session = onnxruntime.InferenceSession(export(model, "model.onnx", pixels="0-1"))
+    np.testing.assert_allclose(session.run(None, {"images": IMAGES})[0], model(IMAGES), atol=1e-4)
+
+
+def test_the_released_resnet_takes_a_bare_file_and_imagenet_statistics():
+    features = made_up.write(Path("mine"), "resnet18", IMAGES)
+    model = models.pretrained_resnet18(SHAPE, 3, repository="mine/model.safetensors")
+    images = (IMAGES - made_up.MEAN) / made_up.STD * [0.229, 0.224, 0.225] + [0.485, 0.456, 0.406]
+    np.testing.assert_allclose(models.encoder_of(model)(images), features, atol=2e-5)
+
+
+def test_a_run_knows_a_backbone_by_its_weights():
+    made_up.write(Path("one"), "vit_tiny_patch8_24", IMAGES)
+    made_up.write(Path("two"), "vit_tiny_patch8_24", IMAGES, lambda w: w.new("norm.bias", 12))
+    one, again, two = (opened(model=name).identity() for name in ("one", "one", "two"))
+    assert one == again != two
 
 
 def test_a_new_head_averages_tokens():

@@ -257,7 +257,9 @@ def _layer_norm(norm: Any, call: Callable[..., Any], inputs: tf.Tensor) -> tf.Te
 
 
 def _as_rows(tensor: tf.Tensor) -> tf.Tensor:
-    return tensor if tensor.shape.rank == 2 else tf.reshape(tensor, [-1, tensor.shape[-1]])
+    if tensor.shape.rank == 2:
+        return tensor
+    return tf.reshape(tensor, [-1, keras.ops.shape(tensor)[-1]])
 
 
 def _shaped_like(rows: tf.Tensor, source: tf.Tensor) -> tf.Tensor:

@@ -26,7 +26,7 @@ class Inputs:
         network: The model to train, which takes floats in [0, 1].
         proxy_test: Images held out from the first proxy, to be attacked as the test images are.
         brought: The user's own model, which training leaves as it is.
-        brought_digest: Identifies that model.
+        brought_digest: Identifies that model, or a named backbone, whose files may change.
         is_comparable: Whether that model has the head of the one to train.
         inherited: The images that it was trained on, if it came from a run.
         validation_is_drawn: Whether the data had no validation images, so that some were held out.
@@ -74,6 +74,9 @@ def open_inputs(experiment: Experiment, folder: RunFolder) -> Inputs:
         except models.BackboneError as error:
             raise InputError(error.reason) from error
         inputs = Inputs(Stored(model, shape), _numbered(splits, splits.train))
+        if models.names_backbone(experiment.model):
+            digest = weights.digest(models.encoder_of(model))
+            inputs = dataclasses.replace(inputs, brought_digest=digest)
     train, model = inputs.splits.train, inputs.network.model
     if version == 1 and inputs.splits.test:
         # Release 0.2.0 may have held out copies of training images, which are no fair test.

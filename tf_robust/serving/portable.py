@@ -30,12 +30,9 @@ def write_litert(
     calibration: np.ndarray | None,
 ) -> None:
     """With `calibration` images, weights and activations are int8. The ends stay float32."""
-    function = _traced(logits_fn, shape).get_concrete_function()
     with tempfile.TemporaryDirectory() as scratch, _quietly():
-        # Freezing drops the random state of layers that only act in training.
-        frozen = convert_variables_to_constants_v2(function)
         # Going through a SavedModel gives the file a signature, with its input and output named.
-        named = _traced(lambda images: frozen(images)[0], shape)
+        named = _frozen(logits_fn, shape)
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         tf.saved_model.save(tf.Module(), scratch, named.get_concrete_function(), options)
         converter = tf.lite.TFLiteConverter.from_saved_model(scratch)
@@ -60,10 +57,15 @@ def write_onnx(
     logits_fn: LogitsFn, shape: tuple[int, ...], classes: Sequence[str] | None, path: Path
 ) -> None:
     onnx, convert = (queried.from_extra(name, "onnx") for name in ("onnx", "tf2onnx.convert"))
-    function = _traced(logits_fn, shape)
     with _quietly():
+        function = _frozen(logits_fn, shape)
         try:
-            model, _ = convert.from_function(function, function.input_signature, opset=_ONNX_OPSET)
+            model, _ = convert.from_function(
+                function,
+                function.input_signature,
+                opset=_ONNX_OPSET,
+                custom_op_handlers={"Erfc": (_as_one_less_erf, [])},
+            )
         except (ValueError, TypeError, KeyError) as error:
             raise _lacks("ONNX", [], error) from error
     # The converter leaves an op that it does not know in the graph, under TensorFlow's name.
@@ -73,10 +75,24 @@ def write_onnx(
     path.write_bytes(model.SerializeToString())
 
 
+def _as_one_less_erf(graph: Any, node: Any, *_: Any) -> None:
+    """Rewrites the Erfc with which TensorFlow computes GELU, and which ONNX lacks."""
+    erf = graph.insert_new_node_on_input(node, "Erf", node.input[0])
+    one = graph.make_const(f"{node.name}/one", np.ones((), np.float32))
+    node.type = "Sub"
+    graph.replace_inputs(node, [one.output[0], erf.output[0]])
+
+
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     with without_notices(), warnings.catch_warnings(action="ignore"):
         yield
+
+
+def _frozen(logits_fn: LogitsFn, shape: tuple[int, ...]) -> Any:
+    """Freezing drops random state, and keeps tensors that a layer holds from becoming inputs."""
+    frozen = convert_variables_to_constants_v2(_traced(logits_fn, shape).get_concrete_function())
+    return _traced(lambda images: frozen(images)[0], shape)
 
 
 def _traced(logits_fn: LogitsFn, shape: tuple[int, ...]) -> Any:
