@@ -39,6 +39,7 @@ OWNERS = {
     "_functional": helpers.convnet,
     "_nodes_by_depth": lambda: helpers.convnet()._functional,
     "_dtype_policy": lambda: keras.layers.Dense(1),
+    "_keras_history": lambda: keras.layers.Dense(1)(keras.Input((1,))),
     "_keras_logits": lambda: keras.activations.softmax(keras.ops.ones((1, 2))),
     "_get_variable_index": built_adam,
     "_momentums": built_adam,
