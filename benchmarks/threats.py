@@ -48,7 +48,11 @@ def patch(model, art, test, train, share):
         attack.generate(images, labels)
         tries = [attack.apply_patch(images, scale) for _ in range(100)]
         right = np.array([np.argmax(art["model"](x), 1) == labels for x in [images, *tries]])
-        return f"{right.all(0).sum()} survive 100 places, and {right[:2].all(0).sum()} one"
+        changed = (np.abs(tries[0] - images) > 1 / 255).any(3).mean()
+        return (
+            f"{right.all(0).sum()} survive 100 places, and {right[:2].all(0).sum()} one. "
+            f"It changes {changed:.0%} of the pixels."
+        )
 
     timed("ours", ours)
     timed("ART", theirs)
