@@ -39,6 +39,7 @@ py_library(
         exclude = ["tests/test_*.py"],
     ),
     args = [path],
+    data = glob(["tests/releases/*"]),
     legacy_create_init = False,
     main = "tests/bazel_main.py",
     deps = [":lib"],

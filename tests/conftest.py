@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -36,6 +37,14 @@ def _isolated(tmp_path, monkeypatch, request):
         monkeypatch.setattr(hardware, "has_gpu", lambda: False)
         with tf.device("CPU"):
             yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _fewer_collections():
+    """Traced graphs pile up, and Python would search all of them for garbage again and again."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")

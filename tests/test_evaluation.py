@@ -6,6 +6,7 @@ import tensorflow as tf
 from tf_robust import L2, InputError, Linf, augment, evaluate, export, models, threats
 from tf_robust.evaluation import Surrogate, corrupted, journal
 from tf_robust.evaluation.paired import interval
+from tf_robust.network import OpenedModel
 from tf_robust.runtime import hardware, parallel
 
 from . import helpers
@@ -111,6 +112,8 @@ def test_several_threats_transfer_and_the_true_count():
     chosen = [Linf(threat.epsilon * 2), L2(0.1), threat]
     opposite = helpers.linear(2, scale=-1)
     opposite.name = "opposite"
+    # Its classes look exchanged, which is only accepted from a model that has been described.
+    opposite = OpenedModel.of(opposite, "0-1")
     sources = [model, opposite, Surrogate.instance_wise(helpers.linear(6))]
     results = evaluate(model, images, labels, chosen, suite="fast", sources=sources, limit=500)
     assert results.to_dict()["examples"] == 24

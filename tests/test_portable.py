@@ -26,7 +26,8 @@ def in_own_runtime(path, images):
 
 @pytest.mark.parametrize("name", ["m.tflite", "m.onnx"])
 def test_a_file_answers_as_the_model_does_and_carries_its_names(name, tmp_path):
-    extras = [keras.layers.RandomFlip(), keras.layers.Rescaling(1 / 255)]
+    centre = keras.layers.Normalization(mean=0.5, variance=0.25)
+    extras = [keras.layers.RandomFlip(), keras.layers.Rescaling(1 / 255), centre]
     model = keras.Sequential([keras.Input(helpers.SHAPE), *extras, helpers.convnet(dropout=0.5)])
     path, expected = (
         export(model, tmp_path / name, classes=NAMES),

@@ -160,6 +160,8 @@ def test_a_proxy_that_leaks_or_does_not_fit_is_refused(command):
 
 def test_outside_samples_are_labelled_and_the_most_confident_kept(command):
     model = helpers.linear(3, helpers.SHAPE)
+    patterns = helpers.blobs(3)[0].reshape(3, -1).T / 255 - 0.5
+    model.set_weights([patterns, -patterns.sum(0) / 2])
     model.save("judge.keras")
     images = np.random.default_rng(0).integers(0, 256, (80, *helpers.SHAPE), np.uint8)
     np.savez("outside.npz", image=images)

@@ -13,7 +13,6 @@ from playwright.sync_api import sync_playwright
 from tf_robust import Linf, evaluate, write_report
 from tf_robust.data import Pool
 from tf_robust.report.charts import radius_chart
-from tf_robust.report.robustness import file_names
 
 from . import helpers
 
@@ -55,7 +54,8 @@ def test_the_files_and_the_table_agree(report):
     )
     assert f"{robust.mean():.1%}" in str(results)
     assert NAMES[3] in str(results)
-    assert {path.name for path in folder.iterdir()} == set(file_names([Linf(0.03)], True))
+    written = {"results.json", "report.html", "summary.md", "examples.npz"}
+    assert {path.name for path in folder.iterdir()} == {*written, "adversarial_linf_0.03.npz"}
     assert (content["convention"]["pixels"], content["notes"]) == ("0-1", results.notes)
     held = f"{threat['hold_in_8_bits']} still fool the model as 8-bit files"
     assert held in (folder / "report.html").read_text()

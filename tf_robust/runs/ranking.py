@@ -42,7 +42,8 @@ def rank_into(
     """Ranks the experiment's proxies against its training images, and writes the report."""
     opened = OpenedModel.of(model, experiment.pixels, experiment.classes) if model else None
     real = open_splits(experiment, opened.image_shape if opened else None).train
-    opened = opened and opened.settled(real)
+    # Only the model's features are used, so one that merely guesses is accepted.
+    opened = opened and opened.settled(real, for_training=True)
     named = short_names(experiment.proxy, suffix=True)
     pools = {name: mixing.as_proxy(source, real) for name, source in named.items()}
     identity = {
