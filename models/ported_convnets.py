@@ -9,7 +9,6 @@ from typing import Any
 from keras import layers
 
 from tf_robust.models.blocks import Tensor
-from tf_robust.models.hub import BackboneError
 from tf_robust.models.porting import Port
 
 
@@ -26,10 +25,8 @@ def resnet(x: Tensor, port: Port, config: Mapping[str, Any]) -> Tensor:
 
 def convnext(x: Tensor, port: Port, config: Mapping[str, Any]) -> Tensor:
     """ConvNeXt (Liu et al. 2022)."""
-    if min(x.shape[1:3]) < 32:
-        raise BackboneError(
-            f"{port.name} needs images of at least 32 pixels a side. Add --image_size=32 or more."
-        )
+    if min(x.shape[1:3]) < 32:  # It halves the image five times.
+        x = layers.Resizing(*(max(side, 32) for side in x.shape[1:3]))(x)
     epsilon = 1e-5 if config["architecture"] == "convnext_xxlarge" else 1e-6
     x = port.layer_norm(port.patches(x, "stem.0", 4), "stem.1", epsilon)
     for stage in range(4):

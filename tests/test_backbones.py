@@ -67,9 +67,12 @@ def test_a_backbone_takes_grey_images_and_is_stored_in_stock_layers(architecture
     assert all(type(layer).__module__.startswith("keras.") for layer in loaded.operations)
 
 
-def test_a_size_that_the_patch_does_not_divide_is_resized_and_loses_no_pixels():
-    whole, _ = built("vit_tiny_patch8_24")
-    model, images = models.pretrained((30, 43, 3), 3, name="mine"), np.random.rand(2, 30, 43, 3)
+@pytest.mark.parametrize(
+    ("architecture", "shape"), [("vit_tiny_patch8_24", (30, 43, 3)), ("convnext_pico", (28, 40, 3))]
+)
+def test_a_size_that_does_not_fit_is_resized_and_loses_no_pixels(architecture, shape):
+    whole, _ = built(architecture)
+    model, images = models.pretrained(shape, 3, name="mine"), np.random.rand(2, *shape)
     expected = models.encoder_of(whole)(tf.image.resize(images, SHAPE[:2]))
     np.testing.assert_allclose(models.encoder_of(model)(images), expected, atol=2e-5)
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -77,6 +78,11 @@ def test_the_python_runs_and_trains_the_model(page, user_files):
         exec(example, found := {"model": model, **user_files})
         trained = found["run"].model if "run" in found else model
         assert not np.array_equal(trained.get_weights()[0], before)
+
+
+def test_the_reference_matches_the_docstrings():
+    page = runpy.run_path(str(ROOT / "docs/make_reference.py"))["page"]()
+    assert PAGES["reference"].read_text("utf-8") == page, "Run python docs/make_reference.py"
 
 
 def test_the_notebook_runs_and_hardens_its_model(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """The `keras.Model` subclasses that train a network: one step, and an objective apiece."""
 
 from tf_robust.trainers.adversarial import AdversarialTrainer
+from tf_robust.trainers.anchored import AnchoredEncoder, AnchoredMadry
 from tf_robust.trainers.base import Outcome, Trainer
 from tf_robust.trainers.checkpoints import Checkpoints
 from tf_robust.trainers.flow import FlowMatching
@@ -21,6 +22,8 @@ OBJECTIVES = (
     Madry,
     TRADES,
     MART,
+    AnchoredMadry,
+    AnchoredEncoder,
     MEADA,
     PAR,
     RoCL,
@@ -37,6 +40,8 @@ __all__ = [
     "PAR",
     "TRADES",
     "AdversarialTrainer",
+    "AnchoredEncoder",
+    "AnchoredMadry",
     "Checkpoints",
     "FlowMatching",
     "KeepBest",

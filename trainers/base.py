@@ -1,5 +1,6 @@
 """The one training step, which every objective shares."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -22,6 +23,8 @@ from tf_robust.trainers.guard import Guard
 from tf_robust.trainers.scores import Scores
 
 T = TypeVar("T")
+
+_log = logging.getLogger(__name__)
 
 
 class Outcome(NamedTuple):
@@ -47,6 +50,9 @@ class Trainer(Fitting):
         precision: "bfloat16" or "float32" for convolutions, or "auto" for the faster.
         synchronized: Take BatchNorm's statistics over all replicas, not each one's own images.
         seed: Decides the order of the data and all noise in training.
+
+    Attributes:
+        notes: What it has decided from the training data, in sentences.
     """
 
     classifies: ClassVar[bool] = True
@@ -73,6 +79,7 @@ class Trainer(Fitting):
         self.label_smoothing, self.average_decay = label_smoothing, average_decay
         self.fast_dtype, self.synchronized = runtime.current().dtype(precision), synchronized
         self.scores = Scores()
+        self.notes: tuple[str, ...] = ()
         self._averaging: Averaging | None = None
         self._jit_parts = self._jit_is_untried = self._fuse_update = False
 
@@ -199,6 +206,10 @@ class Trainer(Fitting):
         super().prepare(feed, epochs)
         if not self.trainable_weights:
             raise InputError("The model has no trainable weights: every layer is frozen.")
+        self.augment = self.augment.suited_to(feed.pools()[0], notes := list[str]())
+        for note in dict.fromkeys(notes):
+            self.notes = (*self.notes, note)
+            _log.info("%s", note)
         if not self.optimizer.built:
             with self.distribute_strategy.scope():
                 self.optimizer.build(self.trainable_weights)

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_robust.data import Pool
 from tf_robust.ground import rows
 from tf_robust.ground.batch import Batch
 from tf_robust.ground.errors import InputError
@@ -25,6 +26,10 @@ class Augmentation(abc.ABC):
     def compilable(self) -> bool:
         """Whether XLA can compile it."""
         return True
+
+    def suited_to(self, pool: Pool, notes: list[str]) -> "Augmentation":
+        """What to apply to these training images. It adds to `notes` anything that it decides."""
+        return self
 
 
 class ImageAugmentation(Augmentation):
@@ -64,6 +69,9 @@ class Chain(Augmentation):
     def compilable(self) -> bool:
         return all(step.compilable for step in self.steps)
 
+    def suited_to(self, pool: Pool, notes: list[str]) -> "Chain":
+        return Chain([step.suited_to(pool, notes) for step in self.steps])
+
 
 class BySource(Augmentation):
     """For a mixed stream: one augmentation for the real images, and another for each proxy.
@@ -88,6 +96,10 @@ class BySource(Augmentation):
     @property
     def compilable(self) -> bool:
         return all(chain.compilable for chain in self.chains)
+
+    def suited_to(self, pool: Pool, notes: list[str]) -> "BySource":
+        real, *proxies = (chain.suited_to(pool, notes) for chain in self.chains)
+        return BySource(real, proxies)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,14 +6,32 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_robust.augment.base import ImageAugmentation, sometimes
+from tf_robust.augment import mirroring
+from tf_robust.augment.base import Augmentation, Chain, ImageAugmentation, sometimes
+from tf_robust.data import Pool
 from tf_robust.ground.rng import Rng
 from tf_robust.ground.warping import warp
 
 
 @dataclasses.dataclass(frozen=True)
 class Flip(ImageAugmentation):
-    """Mirrors half of the images, left to right."""
+    """Mirrors half of the images, left to right.
+
+    Attributes:
+        only_if_safe: Have the trainer look at its images first, and leave them unmirrored if a
+            mirror image is no longer of its class, as with text and digits.
+    """
+
+    only_if_safe: bool = False
+
+    def suited_to(self, pool: Pool, notes: list[str]) -> Augmentation:
+        if not self.only_if_safe:
+            return self
+        if reason := mirroring.objection(pool):
+            notes.append(f"Training images are not mirrored, because {reason}.")
+            return Chain()
+        notes.append("Training images are mirrored, because their mirror images look like them.")
+        return Flip()
 
     def apply(self, images: tf.Tensor, rng: Rng) -> tf.Tensor:
         return sometimes(0.5, tf.reverse(images, [2]), images, rng)

@@ -20,6 +20,7 @@ class Muon(keras.optimizers.Adam):  # type: ignore[misc]
         learning_rate: The change of a kernel in one step, as a share of its norm.
         adam_ratio: Adam's rate as a share of `learning_rate`.
         momentum: Nesterov momentum of the kernels.
+        dense: Treat the kernels of dense and attention layers as those of convolutions.
     """
 
     def __init__(
@@ -27,10 +28,11 @@ class Muon(keras.optimizers.Adam):  # type: ignore[misc]
         learning_rate: Any = 0.05,
         adam_ratio: float = 0.06,
         momentum: float = 0.9,
+        dense: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(learning_rate=learning_rate, **options)
-        self.adam_ratio, self.momentum = adam_ratio, momentum
+        self.adam_ratio, self.momentum, self.dense = adam_ratio, momentum, dense
 
     def build(self, variables: list[keras.Variable]) -> None:
         if self.built:
@@ -38,7 +40,8 @@ class Muon(keras.optimizers.Adam):  # type: ignore[misc]
         super().build(variables)
         self._norms = {}
         for index, variable in enumerate(variables):
-            if len(variable.shape) == 4 and variable.shape[-1] > 1:
+            is_kernel = len(variable.shape) == 4 or (self.dense and variable.name == "kernel")
+            if is_kernel and variable.shape[-1] > 1:
                 self._norms[index] = self.add_variable((), name=f"norm_{index}")
 
     def update_step(self, gradient: tf.Tensor, variable: Any, learning_rate: Any) -> None:
@@ -59,7 +62,8 @@ class Muon(keras.optimizers.Adam):  # type: ignore[misc]
         self.assign(variable, kept - rate * tf.reshape(step, variable.shape))
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "adam_ratio": self.adam_ratio, "momentum": self.momentum}
+        own = {"adam_ratio": self.adam_ratio, "momentum": self.momentum, "dense": self.dense}
+        return {**super().get_config(), **own}
 
 
 def _orthogonalise(matrix: tf.Tensor, steps: int = 3) -> tf.Tensor:

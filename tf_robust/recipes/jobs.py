@@ -32,7 +32,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _BUILDING = "The config cannot be built"
 _FREE_DATA = ("Experiment.data", "Experiment.test_data", "Experiment.proxy")
 _FREE_IN_TRAIN = (
-    *(*_FREE_DATA, "Experiment.require", "Stage.data", "Stage.checkpoint_minutes"),
+    *(*_FREE_DATA, "Experiment.require", "Experiment.max_clean_drop"),
+    *("Stage.data", "Stage.checkpoint_minutes"),
     *(f"Experiment.{name}" for name in ("threats", "suite", "limit", "shifts", "corruptions")),
 )
 """Bindings that may change between a run and its resumption. Digests stand for the files."""

@@ -87,6 +87,11 @@ KEYWORDS = {
         "Give the model, or a backbone, a new last layer for the data's classes.",
         "Experiment.new_head",
     ),
+    "max_clean_drop": Keyword(
+        "number",
+        "Keep the most robust model that loses at most this many points of clean accuracy.",
+        "Experiment.max_clean_drop",
+    ),
     "image_size": Keyword(
         "count", "The side that images are resized to, for a zoo network.", "Experiment.image_size"
     ),
@@ -227,7 +232,7 @@ RUNTIME = ("device", "precision", "xla", "fast_path", "eval_batch_size")
 DATA = ("workdir", "gin_file", "gin_param", "data", "test_data", "columns", "image_size", "proxy")
 TRAIN = (
     *(*DATA, "model", "pixels", "classes", "new_head", "balance_classes", "norm", "epsilon"),
-    *("patch", "rotation", "translation", "sigma"),
+    *("patch", "rotation", "translation", "sigma", "max_clean_drop"),
     *("epochs", "batch_size", "suite", "limit", "shift", "corruptions", "corruption_data"),
     *("require", "seed", *RUNTIME),
 )

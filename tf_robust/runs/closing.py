@@ -24,6 +24,7 @@ from tf_robust.runs.stage import ReadyStage
 from tf_robust.runtime import cluster
 from tf_robust.serving.saved_model import versions
 from tf_robust.trainers import MEADA
+from tf_robust.trainers.budget import Blend, TradeOff
 
 _log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ def finish(
     classifier: keras.Model,
     folder: RunFolder,
     sigma: float | None,
+    trade_off: TradeOff | None,
 ) -> tuple[Results, Results | None]:
     """Returns the results, and those of the original model. All workers evaluate; one writes.
 
@@ -80,10 +82,17 @@ def finish(
     results = measure("Certify" if sigma else "Evaluate", trained, test, **further)
     results = with_left_out(results, inputs.splits.left_out)
     before = on_proxy = None
-    if inputs.brought and inputs.is_comparable:
-        before = measure("Evaluate the original", inputs.brought, test, **further)
+    results.notes.extend(dict.fromkeys(note for stage in stages for note in stage.trainer.notes))
+    if inputs.original:
+        before = measure("Evaluate the original", inputs.original, test, **further)
+    if before and inputs.brought and inputs.is_comparable:
         results.notes.append(spelled(f"Before training: {inputs.brought.convention}"))
-        results.warnings.extend(map(spelled, _doubts(results, before, inputs, stages[-1])))
+        doubts = _doubts(results, before, inputs, stages[-1], trade_off)
+        results.warnings.extend(map(spelled, doubts))
+    elif before:
+        results.notes.append("The model before training is the backbone with a fitted head.")
+    if trade_off:
+        (results.notes if trade_off.chosen.share else results.warnings).append(str(trade_off))
     results = dataclasses.replace(
         results,
         baselines={BEFORE_TRAINING: before} if before else {},
@@ -99,7 +108,11 @@ def finish(
             if isinstance(trainer, MEADA)
         ]
         histories = {stage.name: stage.history for stage in stages}
-        folder.write_history(histories, stages[-1].validation_scores())
+        validation = stages[-1].validation_scores()
+        if trade_off:
+            extra.append(report.trade_off(trade_off, len(inputs.splits.validation or ())))
+            validation = {name: getattr(trade_off.chosen, name) for name in Blend._fields[1:]}
+        folder.write_history(histories, validation)
         report.write_report(
             results, folder.path, on_proxy=on_proxy, histories=histories, extra=extra
         )
@@ -125,7 +138,9 @@ def _arguments(
     }
 
 
-def _doubts(results: Results, before: Results, inputs: Inputs, stage: ReadyStage) -> Iterator[str]:
+def _doubts(
+    results: Results, before: Results, inputs: Inputs, stage: ReadyStage, trade_off: TradeOff | None
+) -> Iterator[str]:
     """What to know before trusting a comparison with the model that the user brought."""
     now, then = results.robust_accuracy, before.robust_accuracy
     if now is not None and then is not None and now < then:
@@ -140,6 +155,12 @@ def _doubts(results: Results, before: Results, inputs: Inputs, stage: ReadyStage
             "The test images were drawn from --data. If the model that you brought was trained on "
             "those too, both its scores and the new ones are too high. Give --test_data that it "
             "has never seen."
+        )
+    if inputs.validation_is_drawn and trade_off and trade_off.chosen.share < 1:
+        yield (
+            "The budget was measured on validation images drawn from --data. If the model that you "
+            "brought was trained on them, its clean accuracy is too high there, and the budget too "
+            "strict. Keep images that it has never seen in a val/ folder of the data."
         )
     if inputs.validation_is_drawn and stage.kept_epoch < stage.settings.epochs:
         yield (

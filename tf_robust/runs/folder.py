@@ -183,7 +183,7 @@ class RunFolder:
         if changes:
             raise InputError(
                 f"{self.path} holds a different run: {'; '.join(changes[:5])}. Choose a new "
-                "--workdir, or repeat the original settings to resume."
+                f"--workdir, or resume with the original settings, which {self._config} holds."
             )
 
     def _refuse_inside(self, inputs: Iterable[Any]) -> None:

@@ -28,6 +28,7 @@ class Inputs:
         brought: The user's own model, which training leaves as it is.
         brought_digest: Identifies that model, or a named backbone, whose files may change.
         is_comparable: Whether that model has the head of the one to train.
+        original: What the trained model is compared with, if anything is.
         inherited: The images that it was trained on, if it came from a run.
         validation_is_drawn: Whether the data had no validation images, so that some were held out.
     """
@@ -40,6 +41,7 @@ class Inputs:
     brought: OpenedModel | None = None
     brought_digest: str | None = None
     is_comparable: bool = False
+    original: OpenedModel | None = None
     inherited: Seen | None = None
     validation_is_drawn: bool = False
 
@@ -165,6 +167,7 @@ def _with_own_model(experiment: Experiment, version: int) -> Inputs:
         brought=brought,
         brought_digest=digest,
         is_comparable=is_comparable,
+        original=brought if is_comparable else None,
         inherited=inherited,
         validation_is_drawn=supplied.validation is None,
     )

@@ -33,6 +33,8 @@ class Experiment(DataSettings):
     pixels: str | None = None
     classes: str | Sequence[str] | None = None
     new_head: bool = False
+    fit_head: bool = False
+    max_clean_drop: float | None = None
     bayesian: bool = False
     stages: Sequence[str] = ()
     seed: int = 0
@@ -75,6 +77,7 @@ class Stage:
     optimizer: Callable[..., Any] | None = None
     learning_rate: float = 1e-3
     finetune_factor: float = 1.0
+    rate_is_for: int | None = None
     schedule: Schedule | None = None
     epochs: int = 1
     steps_per_epoch: int | None = None

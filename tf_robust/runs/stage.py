@@ -63,6 +63,8 @@ class ReadyStage:
         feed = Feed.of(self._source, None, self._batch_size)
         self._steps: int = stage.steps_per_epoch or feed.steps_per_epoch() or 1
         rate = stage.learning_rate * (stage.finetune_factor if pretrained else 1)
+        if stage.rate_is_for:
+            rate *= min((stage.rate_is_for / max(model.count_params(), 1)) ** 0.2, 3)
         with self._only_its_layers():
             self.trainer = self._new_trainer(seed)
             if projector is not None and hasattr(self.trainer, "projector"):

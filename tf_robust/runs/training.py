@@ -15,6 +15,7 @@ from tf_robust.ground.errors import InputError
 from tf_robust.network import stored
 from tf_robust.runs import closing, machine, weights
 from tf_robust.runs.folder import RunFolder
+from tf_robust.runs.hardening import Hardening
 from tf_robust.runs.inputs import open_inputs
 from tf_robust.runs.run import Run
 from tf_robust.runs.settings import Config, Experiment, Stage, paths_in
@@ -42,6 +43,7 @@ class Training:
         self.experiment, self.folder = experiment, folder
         self.inputs = inputs = open_inputs(experiment, folder)
         model, projector = inputs.network.model, None
+        pretrained = bool(inputs.brought) or models.is_pretrained(experiment.model)
         self.stages: list[ReadyStage] = []
         for name, stage in stages.items():
             ready = ReadyStage(
@@ -52,11 +54,12 @@ class Training:
                 folder=folder,
                 seed=experiment.seed,
                 proxies=inputs.proxies,
-                pretrained=bool(inputs.brought) or models.is_pretrained(experiment.model),
+                pretrained=pretrained,
                 projector=projector,
             )
             self.stages.append(ready)
             projector = getattr(ready.trainer, "projector", projector)
+        self._hardening = Hardening(experiment, inputs, self.stages[-1], pretrained=pretrained)
         self.classifier = experiment.smoothing(model) if experiment.smoothing else model
         last = self.stages[-1].trainer
         self.sigma = last.sigma if isinstance(last, NoiseConsistency) else None
@@ -82,6 +85,7 @@ class Training:
             if cluster.is_chief():
                 folder.note(splits=version, **self._facts())
             self._announce()
+            inputs = self._hardening.begin()
             for stage in self.stages:
                 stage.run()
                 if stage.settings.trains == "encoder" and cluster.is_chief():
@@ -91,10 +95,11 @@ class Training:
                     "The encoder is %s. Pass its folder as --model for a head.", folder.encoder
                 )
                 return Run(folder.path, last.trainer.model)
+            trade_off = self._hardening.end()
             if cluster.is_chief():
                 self._save_classifier()
             results, before = closing.finish(
-                self.experiment, inputs, self.stages, self.classifier, folder, self.sigma
+                self.experiment, inputs, self.stages, self.classifier, folder, self.sigma, trade_off
             )
         return Run(folder.path, self.classifier, results, before)
 
