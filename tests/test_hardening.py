@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 import tf_robust
 from tf_robust import PGD, AnchoredEncoder, AnchoredMadry, InputError, Linf, Standard, models
-from tf_robust.augment import Flip, mirroring
+from tf_robust.augment import Flip, IfTolerated, Shift, mirroring
 from tf_robust.data import Pool
 from tf_robust.trainers import Checkpoints
 from tf_robust.trainers.budget import stay_within
+from tf_robust.trainers.feed import Feed
 from tf_robust.trainers.head import logistic_regression
 
 from . import helpers
@@ -137,3 +138,15 @@ def test_a_trainer_learns_arrows_although_it_was_told_to_mirror_if_safe():
     logs = trainer.fit(wedges(2 * CLASSES - 1), CLASSES, batch_size=20, epochs=2, verbose=0)
     assert logs.history["accuracy"][-1] == 1
     assert "not mirrored" in trainer.notes[0]
+
+
+@pytest.mark.parametrize("sees_sides", [True, False])
+def test_strong_augmentation_gives_way_if_the_model_cannot_take_it(sees_sides):
+    model = helpers.linear(2, (8, 8, 1), scale=0)
+    slope = np.tile(np.linspace(-1, 1, 8), 8) * sees_sides
+    model.set_weights([np.stack([-slope, slope], 1), np.zeros(2)])
+    trainer = Standard(model, augment=IfTolerated(Flip(), Shift(1)), pixels="0-1")
+    trainer.compile("sgd")
+    trainer.prepare(Feed.of(wedges(2 * CLASSES - 1), CLASSES, 20), 1)
+    assert trainer.augment.steps[0].steps == [Shift(1) if sees_sides else Flip()]
+    assert ("from 100% to" in "".join(trainer.notes)) == sees_sides

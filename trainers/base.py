@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tf_robust import losses, models, runtime
-from tf_robust.augment import Chain
+from tf_robust.augment.base import Chain, Evidence
 from tf_robust.data import datasets
 from tf_robust.ground.batch import Batch, to_floats
 from tf_robust.ground.errors import InputError
@@ -206,8 +206,9 @@ class Trainer(Fitting):
         super().prepare(feed, epochs)
         if not self.trainable_weights:
             raise InputError("The model has no trainable weights: every layer is frozen.")
-        self.augment = self.augment.suited_to(feed.pools()[0], notes := list[str]())
-        for note in dict.fromkeys(notes):
+        evidence = Evidence(feed.pools()[0], self.network.plain if self.classifies else None, [])
+        self.augment = self.augment.suited_to(evidence)
+        for note in dict.fromkeys(evidence.notes):
             self.notes = (*self.notes, note)
             _log.info("%s", note)
         if not self.optimizer.built:

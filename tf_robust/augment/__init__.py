@@ -5,6 +5,7 @@ from tf_robust.augment.colour import ColorJitter, Cutout, Grayscale, RandomConv
 from tf_robust.augment.geometry import Affine, Flip, ResizedCrop, Shift
 from tf_robust.augment.policies import AugMix, AutoAugment, SimCLRViews
 from tf_robust.augment.smoothing import smoothed
+from tf_robust.augment.tolerance import IfTolerated
 
 __all__ = [
     "Affine",
@@ -17,6 +18,7 @@ __all__ = [
     "Cutout",
     "Flip",
     "Grayscale",
+    "IfTolerated",
     "ImageAugmentation",
     "RandomConv",
     "ResizedCrop",

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -13,7 +13,21 @@ from tf_robust.ground import rows
 from tf_robust.ground.batch import Batch
 from tf_robust.ground.errors import InputError
 from tf_robust.ground.rng import Rng
-from tf_robust.network import all_layers, seeded
+from tf_robust.network import LogitsFn, all_layers, seeded
+
+
+class Evidence(NamedTuple):
+    """What an augmentation may look at before training, to decide what is safe.
+
+    Attributes:
+        pool: The training images.
+        logits_fn: The model as it is before training, if it is a classifier.
+        notes: Where each decision is added, as a sentence.
+    """
+
+    pool: Pool
+    logits_fn: LogitsFn | None
+    notes: list[str]
 
 
 class Augmentation(abc.ABC):
@@ -27,8 +41,8 @@ class Augmentation(abc.ABC):
         """Whether XLA can compile it."""
         return True
 
-    def suited_to(self, pool: Pool, notes: list[str]) -> "Augmentation":
-        """What to apply to these training images. It adds to `notes` anything that it decides."""
+    def suited_to(self, evidence: Evidence) -> "Augmentation":
+        """What to apply in its place, once the images and the model are known."""
         return self
 
 
@@ -69,8 +83,8 @@ class Chain(Augmentation):
     def compilable(self) -> bool:
         return all(step.compilable for step in self.steps)
 
-    def suited_to(self, pool: Pool, notes: list[str]) -> "Chain":
-        return Chain([step.suited_to(pool, notes) for step in self.steps])
+    def suited_to(self, evidence: Evidence) -> "Chain":
+        return Chain([step.suited_to(evidence) for step in self.steps])
 
 
 class BySource(Augmentation):
@@ -97,8 +111,8 @@ class BySource(Augmentation):
     def compilable(self) -> bool:
         return all(chain.compilable for chain in self.chains)
 
-    def suited_to(self, pool: Pool, notes: list[str]) -> "BySource":
-        real, *proxies = (chain.suited_to(pool, notes) for chain in self.chains)
+    def suited_to(self, evidence: Evidence) -> "BySource":
+        real, *proxies = (chain.suited_to(evidence) for chain in self.chains)
         return BySource(real, proxies)
 
 

@@ -7,8 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_robust.augment import mirroring
-from tf_robust.augment.base import Augmentation, Chain, ImageAugmentation, sometimes
-from tf_robust.data import Pool
+from tf_robust.augment.base import Augmentation, Chain, Evidence, ImageAugmentation, sometimes
 from tf_robust.ground.rng import Rng
 from tf_robust.ground.warping import warp
 
@@ -24,13 +23,13 @@ class Flip(ImageAugmentation):
 
     only_if_safe: bool = False
 
-    def suited_to(self, pool: Pool, notes: list[str]) -> Augmentation:
+    def suited_to(self, evidence: Evidence) -> Augmentation:
         if not self.only_if_safe:
             return self
-        if reason := mirroring.objection(pool):
-            notes.append(f"Training images are not mirrored, because {reason}.")
+        if reason := mirroring.objection(evidence.pool):
+            evidence.notes.append(f"Training images are not mirrored, because {reason}.")
             return Chain()
-        notes.append("Training images are mirrored, because their mirror images look like them.")
+        evidence.notes.append("Training images are mirrored, since mirror images look like them.")
         return Flip()
 
     def apply(self, images: tf.Tensor, rng: Rng) -> tf.Tensor:
