@@ -19,6 +19,7 @@ def trade_off(found: TradeOff, images: int) -> Section:
         for blend, name in ((found.blends[0], "original"), (found.blends[-1], "hardened")):
             axes.annotate(name, blend[1:], xytext=(0, 8), textcoords="offset points", ha="center")
         axes.margins(0.15)
+        axes.locator_params(axis="x", nbins=5)
         axes.xaxis.set_major_formatter(PercentFormatter(1))
 
     text = f"{found} There are {images:,} of these images, and the test images chose nothing."

@@ -1,7 +1,6 @@
 """What surrounds the stages of a run that starts from trained weights: a head, and a budget."""
 
 import dataclasses
-import logging
 
 from tf_robust.ground.errors import InputError
 from tf_robust.network import OpenedModel
@@ -12,8 +11,6 @@ from tf_robust.runs.stage import ReadyStage
 from tf_robust.trainers import AdversarialTrainer
 from tf_robust.trainers.budget import TradeOff, stay_within
 from tf_robust.trainers.head import fit_head
-
-_log = logging.getLogger(__name__)
 
 
 class Hardening:
@@ -57,6 +54,4 @@ class Hardening:
             return None
         trainer = self._last.trainer
         assert isinstance(trainer, AdversarialTrainer)
-        found = stay_within(trainer, self._weights, self._inputs.splits.validation, self._budget)
-        _log.info("%s", found)
-        return found
+        return stay_within(trainer, self._weights, self._inputs.splits.validation, self._budget)
