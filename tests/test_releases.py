@@ -9,6 +9,8 @@ import pytest
 
 import tf_robust
 from tf_robust.data.opening import DataSettings, open_splits
+from tf_robust.recipes import jobs
+from tf_robust.recipes.recipe import Recipe
 
 from . import helpers
 from .helpers import results
@@ -68,3 +70,8 @@ def test_a_trial_of_a_sweep_is_tabulated_without_training_again(command):
         Path("swept", name).unlink()
     assert "1 of 1 trials are finished already" in command(*repeat("swept"))
     assert results("swept")["trials"] == stored
+
+
+def test_a_bundled_recipe_keeps_the_digest_by_which_an_earlier_sweep_knows_it():
+    Recipe({"gin_file": ["madry"], "data": ["demo"], "seed": 0, "gin_param": ["PGD.steps=1"]})
+    assert jobs._config_digests("a") == {"config of a": "a7b63964b883d2c6"}

@@ -1,6 +1,5 @@
 """The one training step, which every objective shares."""
 
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -23,8 +22,6 @@ from tf_robust.trainers.guard import Guard
 from tf_robust.trainers.scores import Scores
 
 T = TypeVar("T")
-
-_log = logging.getLogger(__name__)
 
 
 class Outcome(NamedTuple):
@@ -50,9 +47,6 @@ class Trainer(Fitting):
         precision: "bfloat16" or "float32" for convolutions, or "auto" for the faster.
         synchronized: Take BatchNorm's statistics over all replicas, not each one's own images.
         seed: Decides the order of the data and all noise in training.
-
-    Attributes:
-        notes: What it has decided from the training data, in sentences.
     """
 
     classifies: ClassVar[bool] = True
@@ -79,7 +73,6 @@ class Trainer(Fitting):
         self.label_smoothing, self.average_decay = label_smoothing, average_decay
         self.fast_dtype, self.synchronized = runtime.current().dtype(precision), synchronized
         self.scores = Scores()
-        self.notes: tuple[str, ...] = ()
         self._averaging: Averaging | None = None
         self._jit_parts = self._jit_is_untried = self._fuse_update = False
 
@@ -208,9 +201,7 @@ class Trainer(Fitting):
             raise InputError("The model has no trainable weights: every layer is frozen.")
         evidence = Evidence(feed.pools()[0], self.network.plain if self.classifies else None, [])
         self.augment = self.augment.suited_to(evidence)
-        for note in dict.fromkeys(evidence.notes):
-            self.notes = (*self.notes, note)
-            _log.info("%s", note)
+        self.notes = tuple(dict.fromkeys([*self.notes, *evidence.notes]))
         if not self.optimizer.built:
             with self.distribute_strategy.scope():
                 self.optimizer.build(self.trainable_weights)

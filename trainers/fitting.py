@@ -1,6 +1,7 @@
 """Keras's `fit`, with checked input, a step count for schedules, and exact resuming."""
 
 import contextlib
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -15,6 +16,8 @@ from tf_robust.ground.errors import InputError
 from tf_robust.trainers.feed import Feed, weighted_by_class
 
 State = dict[str, np.ndarray]
+
+_log = logging.getLogger(__name__)
 
 
 @runtime_checkable
@@ -47,6 +50,7 @@ class Fitting(keras.Model):  # type: ignore[misc]
 
     Attributes:
         folder: Where it may keep files that resuming needs beside its state, if it has any.
+        notes: What it has decided from the training data, in sentences.
     """
 
     def __init__(self, seed: int) -> None:
@@ -55,6 +59,7 @@ class Fitting(keras.Model):  # type: ignore[misc]
             raise InputError(f"The seed must lie between 0 and 2**31 - 1, not {seed}.")
         self.seed, self.clock = seed, Clock()
         self.folder: Path | None = None
+        self.notes: tuple[str, ...] = ()
         self._steps_to_skip = 0
 
     @property
@@ -137,6 +142,8 @@ class Fitting(keras.Model):  # type: ignore[misc]
             x, validation_data = splits.hold_out(pool, round(validation_split * len(pool)))
         feed = Feed.of(x, y, batch_size, sample_weight)
         self.prepare(feed, epochs)
+        for note in self.notes:
+            _log.info("%s", note)
         if isinstance(validation_data, tuple):
             validation_data = feed.unseen_of(datasets.as_pool(validation_data, None))
         feed = self.training_feed(feed)

@@ -179,9 +179,11 @@ def plan_training(given: Mapping[str, Any]) -> tuple[Training, Config]:
     """What `train` would do with these checked keywords. Nothing is written."""
     if "gin_file" not in given:
         _log.info("No recipe was named, so this uses the bundled 'speedrun'.")
-    recipe = Recipe(given, "speedrun")
+    recipe, folder = Recipe(given, "speedrun"), RunFolder(given["workdir"])
+    if folder.splits_version == 1:  # A run of release 0.2.0 goes on mirroring, as it began.
+        gin.bind_parameter("tf_robust.Flip.only_if_safe", False)
     with bindings.explained(_BUILDING):
-        training = Training(*recipe.training(), RunFolder(given["workdir"]))
+        training = Training(*recipe.training(), folder)
     if "sigma" in given and training.sigma is None:
         raise InputError("--sigma is the noise of smoothing. Train with --gin_file=certified.")
     brought = training.inputs.brought
@@ -236,6 +238,11 @@ def _keywords(
 def _config_digests(trial: str) -> dict[str, str]:
     """Identifies the config that gin holds, and the modules that it imports."""
     text = gin.config_str()
-    bound = sorted(item for item in bindings.read(text).items() if item[0].name != "Sweep")
+    bound = sorted(
+        (key, value)
+        for key, value in bindings.read(text).items()
+        # Sweeps of release 0.2.0 began before the recipes checked mirroring, and must resume.
+        if key.name != "Sweep" and (key.parameter, value) != ("only_if_safe", "True")
+    )
     digest = hashlib.sha256(repr(bound).encode()).hexdigest()[:16]
     return {f"config of {trial}": digest, **own_code.digests(text)}

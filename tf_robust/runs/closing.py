@@ -24,7 +24,7 @@ from tf_robust.runs.stage import ReadyStage
 from tf_robust.runtime import cluster
 from tf_robust.serving.saved_model import versions
 from tf_robust.trainers import MEADA
-from tf_robust.trainers.budget import Blend, TradeOff
+from tf_robust.trainers.budget import TradeOff
 
 _log = logging.getLogger(__name__)
 
@@ -111,7 +111,8 @@ def finish(
         validation = stages[-1].validation_scores()
         if trade_off:
             extra.append(report.trade_off(trade_off, len(inputs.splits.validation or ())))
-            validation = {name: getattr(trade_off.chosen, name) for name in Blend._fields[1:]}
+            _, accuracy, robust = trade_off.chosen
+            validation = {"accuracy": accuracy, "robust_accuracy": robust}
         folder.write_history(histories, validation)
         report.write_report(
             results, folder.path, on_proxy=on_proxy, histories=histories, extra=extra

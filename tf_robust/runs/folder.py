@@ -181,9 +181,10 @@ class RunFolder:
             if identity.get(name, was) != was
         ]
         if changes:
+            kept = f" They are in {self._config}." if self._config.exists() else ""
             raise InputError(
                 f"{self.path} holds a different run: {'; '.join(changes[:5])}. Choose a new "
-                f"--workdir, or resume with the original settings, which {self._config} holds."
+                f"--workdir, or repeat the original settings to resume.{kept}"
             )
 
     def _refuse_inside(self, inputs: Iterable[Any]) -> None:
