@@ -64,6 +64,11 @@ def run(model: str, train: str, test: str, epsilon: str, count: str, *parts: str
     for kind, name in (("litert", "keras.tflite"), ("onnx", "keras.onnx")):
         plain.export(str(folder / name), format=kind, verbose=False)
         files[f"Keras's {kind}"] = folder / name
+    if len(onnxruntime.InferenceSession(folder / "keras.onnx").get_inputs()) > 1:
+        print(
+            "Keras's onnx asks for a Normalization layer's constants as inputs, so it cannot run."
+        )
+        del files["Keras's onnx"]
     found = rates({name: one_image(path, image) for name, path in files.items()}, rounds=5)
     for name, path in files.items():
         print(f"{name:<16}{size(path):>7.2f} MB{1e3 / found[name]:>9.3f} ms", flush=True)
