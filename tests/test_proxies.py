@@ -14,6 +14,7 @@ from tf_robust.proxies import selection
 from tf_robust.proxies.discriminators import Discrimination
 from tf_robust.proxies.neighbours import Neighbours
 from tf_robust.recipes import jobs
+from tf_robust.runtime import hardware
 
 from . import helpers
 from .helpers import SMALL, results
@@ -45,7 +46,9 @@ def test_the_unet_keeps_any_image_shape(shape):
     assert models.unet(shape, 0, widths=(4, 4, 4)).output_shape == (None, *shape)
 
 
-def test_sampling_follows_the_flow_of_a_known_denoiser():
+@pytest.mark.parametrize("avx2_alone", [False, True])
+def test_sampling_follows_the_flow_of_a_known_denoiser(avx2_alone, monkeypatch):
+    monkeypatch.setattr(hardware, "has_avx2_alone", lambda: avx2_alone)
     noisy, time, label = keras.Input((2, 2, 1)), keras.Input((1,)), keras.Input((2,))
     offset = keras.ops.reshape(0.1 * label[:, 1:] - 0.05 * time, (-1, 1, 1, 1))
     sampler = Sampler(keras.Model([noisy, time, label], 0.2 * noisy + offset), steps=3, guidance=2)

@@ -12,17 +12,21 @@ import tensorflow as tf
 from tf_robust.runtime import hardware
 
 
-def never_alone(function: Callable[[tf.Tensor], Any]) -> Callable[[tf.Tensor], Any]:
-    """`function` of independent images, which gets a lone image twice where it matters."""
+def never_alone(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`function` of independent examples, which gets a lone one twice where it matters.
+
+    It takes and returns a tensor, or a nest of them, with a row for each example.
+    """
     if not hardware.has_avx2_alone():
         return function
 
-    def paired(images: tf.Tensor) -> Any:
-        if images.shape[0] not in (1, None):
-            return function(images)
-        count = images.shape[0] or tf.shape(images)[0]
-        spare = images[:1] if images.shape[0] else images[: tf.cast(count == 1, tf.int32)]
-        results = function(tf.concat([images, spare], 0))
+    def paired(inputs: Any) -> Any:
+        first = tf.nest.flatten(inputs)[0]
+        if first.shape[0] not in (1, None):
+            return function(inputs)
+        count = first.shape[0] or tf.shape(first)[0]
+        spare = first.shape[0] or tf.cast(count == 1, tf.int32)
+        results = function(tf.nest.map_structure(lambda x: tf.concat([x, x[:spare]], 0), inputs))
         return tf.nest.map_structure(lambda rows: rows[:count], results)
 
     return paired
