@@ -130,7 +130,8 @@ class Compiled(Shrinking):
         batch = tf.nest.map_structure(tf.convert_to_tensor, batch)
         count, replicas = len(tf.nest.flatten(batch)[0]), self._strategy.num_replicas_in_sync
         # Many of a CPU's ops are too small to share out, so two halves keep the cores busier.
-        size = math.ceil(count / (self._threads * replicas)) * replicas
+        # Halves of one row would not, since some CPUs run a lone image twice.
+        size = max(math.ceil(count / (self._threads * replicas)) * replicas, min(count, 2))
         if self._graph is None:
             self._graph = self._trace(take(batch, np.arange(size) % count), shared)
         if self._sizes:
