@@ -37,7 +37,7 @@ class Ascent:
 
     def over(self, pool: Pool, seed: tuple[int, int]) -> Iterator[np.ndarray]:
         """The harder version of every image, in order, as float32."""
-        compiled = parallel.Compiled(self._climb, even=True)
+        compiled = parallel.Compiled(self._climb)
         size = max(runtime.current().images_at_once(pool.image_shape) // self._draw_count(), 8)
         for rows in pool.chunks(size):
             yield compiled(
