@@ -88,6 +88,16 @@ def test_operations_match_pillow(name, reference):
     np.testing.assert_allclose(images[1], COPIES[1], atol=1e-6)
 
 
+def test_each_image_gets_the_same_operation_with_and_without_xla():
+    names = ["rotate", "equalize", "shift_y", "invert", "sharpness"]  # The last gets no image.
+
+    def apply(images):
+        return operations.apply_each(images, names, tf.range(16) % 5 - 1, tf.range(16.0) / 16, 0.5)
+
+    compiled = tf.function(apply, jit_compile=True)(COPIES)
+    np.testing.assert_allclose(tf.function(apply)(COPIES), compiled, atol=1e-5)
+
+
 def test_turning_the_hue_matches_tensorflow():
     np.testing.assert_allclose(
         colour.turn_hue(COPIES[:1], [-0.3]), tf.image.adjust_hue(COPIES[:1], -0.3), atol=1e-5

@@ -98,6 +98,21 @@ def test_winograd_is_the_convolution_and_its_gradients(batch, size, taps, paddin
         assert not of_kernel.numpy().any()
 
 
+@pytest.mark.parametrize(
+    ("size", "taps", "strides", "padding"),
+    [((21, 30), 14, 7, "same"), ((9, 33), (3, 28), (1, 2), "same"), ((17, 22), 15, 4, "valid")],
+)
+def test_a_wide_kernel_goes_in_strips_with_avx2_alone(size, taps, strides, padding, monkeypatch):
+    monkeypatch.setattr(hardware, "has_avx2_alone", lambda: True)
+    layer = keras.layers.Conv2D(4, taps, strides, padding, bias_initializer="random_normal")
+    model = keras.Sequential([keras.Input((*size, 3)), layer])
+    images = tf.random.stateless_normal((2, *size, 3), (0, 0))
+    traced = tf.function(lambda x: Runner(model).training(x, Rng(0))).get_concrete_function(images)
+    np.testing.assert_allclose(traced(images), model(images), atol=1e-5)
+    widths = [op.inputs[1].shape[1] for op in traced.graph.get_operations() if op.type == "Conv2D"]
+    assert max(widths) == 13
+
+
 @pytest.mark.parametrize("batch", [None, 1])
 def test_with_avx2_alone_no_image_is_convolved_by_itself(batch, monkeypatch):
     monkeypatch.setattr(hardware, "has_avx2_alone", lambda: True)

@@ -18,22 +18,38 @@ def apply_each(
     An amount of ±1 is an operation's full strength. For posterize it is the share of the 8 bits
     to drop, and for shifts a share of the side.
     """
-
-    def amount_of(name: str) -> tf.Tensor:
-        return tf.where(name in names and choices == names.index(name), amounts, 0.0)
-
     # All five geometric operations share one warp.
-    result = warp(
-        images,
-        angle=math.radians(30) * amount_of("rotate"),
-        shear=(0.3 * amount_of("shear_x"), 0.3 * amount_of("shear_y")),
-        shift=(amount_of("shift_x"), amount_of("shift_y")),
-        fill=fill,
-    )
+    moves = {name: index for index, name in enumerate(names) if name not in _POINTWISE}
+
+    def move(images: tf.Tensor, amounts: tf.Tensor, choices: tf.Tensor) -> tf.Tensor:
+        def amount_of(name: str) -> tf.Tensor:
+            return tf.where(name in moves and choices == moves[name], amounts, 0.0)
+
+        return warp(
+            images,
+            angle=math.radians(30) * amount_of("rotate"),
+            shear=(0.3 * amount_of("shear_x"), 0.3 * amount_of("shear_y")),
+            shift=(amount_of("shift_x"), amount_of("shift_y")),
+            fill=fill,
+        )
+
+    moved = tf.reduce_any(choices[:, None] == tf.constant([*moves.values()], tf.int32), 1)
+    images = _where(moved, move, images, amounts, choices)
     for index, name in enumerate(names):
         if name in _POINTWISE:
-            result = rows.select(choices == index, _POINTWISE[name](images, amounts), result)
-    return result
+            images = _where(choices == index, _POINTWISE[name], images, amounts)
+    return images
+
+
+def _where(
+    chosen: tf.Tensor, change: Callable[..., tf.Tensor], images: tf.Tensor, *others: tf.Tensor
+) -> tf.Tensor:
+    """`change(images, *others)` in the `chosen` rows. XLA needs fixed shapes, so it changes all."""
+    if tf.__internal__.get_enclosing_xla_context():
+        return rows.select(chosen, change(images, *others), images)
+    places = tf.where(chosen)
+    changed = change(*(tf.gather_nd(values, places) for values in (images, *others)))
+    return tf.tensor_scatter_nd_update(images, places, changed)
 
 
 def _levels(images: tf.Tensor) -> tf.Tensor:

@@ -1,4 +1,4 @@
-"""GELU, LayerNorm, and depthwise and patch convolutions, in the forms that are fastest on a CPU.
+"""GELU, LayerNorm, and depthwise, patch and wide convolutions, in their fastest forms for a CPU.
 
 Each is as exact as its type. Where one has a gradient of its own, that equals the gradient of its
 operations, so the repaired backward pass may use either.
@@ -13,9 +13,12 @@ import tensorflow as tf
 
 from tf_robust import runtime
 from tf_robust.network import fusing
+from tf_robust.runtime import hardware
 
 _Differentiated = tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]
 
+_WIDEST_KERNEL = 13
+"""The most columns for which oneDNN has AVX2 code to compute a kernel's gradient."""
 _LOG_PEAK = -0.5 * math.log(2 * math.pi)
 """The logarithm of the normal density at zero."""
 _FLAT_FROM = 4.0
@@ -88,6 +91,27 @@ def by_patches(inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     patches = tf.transpose(tf.reshape(inputs, [-1, high, across, wide * channels]), [0, 2, 1, 3])
     rows = tf.reshape(patches, [-1, high * wide * channels])
     return tf.reshape(rows @ tf.reshape(kernel, [-1, filters]), [-1, down, across, filters])
+
+
+def suits_strips(layer: Any, shape: tf.TensorShape) -> bool:
+    """Whether oneDNN would take a hundredfold too long over the gradient of the layer's kernel."""
+    plain = layer.groups == 1 and layer.dilation_rate == (1, 1) and shape[1:].is_fully_defined()
+    return bool(plain and layer.kernel_size[1] > _WIDEST_KERNEL and hardware.has_avx2_alone())
+
+
+def by_strips(layer: Any, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """The convolution of `layer`, as a sum over narrow strips of its `kernel`."""
+    if layer.padding == "same":
+        axes = zip(inputs.shape[1:3], layer.kernel_size, layer.strides, strict=True)
+        margins = [max(taps - 1 - (side - 1) % stride, 0) for side, taps, stride in axes]
+        inputs = tf.pad(inputs, [(0, 0), *((m // 2, m - m // 2) for m in margins), (0, 0)])
+    width = kernel.shape[1]
+    spare, parts = inputs.shape[2] - width, []
+    for start in range(0, width, _WIDEST_KERNEL):
+        end = min(start + _WIDEST_KERNEL, width)
+        strip = inputs[:, :, start : end + spare], kernel[:, start:end]
+        parts.append(tf.nn.conv2d(*strip, layer.strides, "VALID"))
+    return tf.add_n(parts)
 
 
 def _gelu(x: tf.Tensor) -> _Differentiated:

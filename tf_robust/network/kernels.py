@@ -162,6 +162,8 @@ class Kernels:
         elif self.own_gradients and Backward.suits(layer, inputs):
             backward = self._once((key, size), lambda: Backward(layer, kernel, size))
             return tf.custom_gradient(lambda x: (affine(x), backward))(inputs)
+        elif by_hand and formulas.suits_strips(layer, inputs.shape):
+            return _biased(formulas.by_strips(layer, inputs, kernel), bias)
         return affine(inputs)
 
     def _scaled(self, norm: Any, inputs: tf.Tensor) -> tf.Tensor:
