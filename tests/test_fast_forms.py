@@ -14,23 +14,27 @@ from tf_robust.network.runner import Runner
 from tf_robust.runtime import hardware
 
 
+@pytest.mark.parametrize(
+    ("activation", "law", "calls"),
+    [(formulas.gelu, scipy.stats.norm, 2), (formulas.silu, scipy.stats.logistic, 1)],
+)
 @pytest.mark.parametrize(("dtype", "rounding"), [(tf.float32, 2e-6), (tf.bfloat16, 2**-8)])
-def test_the_fused_gelu_is_as_exact_as_its_type(dtype, rounding):
+def test_a_fused_activation_is_as_exact_as_its_type(activation, law, calls, dtype, rounding):
     inputs = tf.cast(np.sinh(np.linspace(-5, 5, 1 << 17)), dtype)
 
     @tf.function
     def with_slope(x):
         with tf.GradientTape() as tape:
             tape.watch(x)
-            y = formulas.gelu(x)
+            y = activation(x)
         return y, tape.gradient(y, x)
 
-    x, normal = inputs.numpy().astype(float), scipy.stats.norm
-    truths = x * normal.cdf(x), normal.cdf(x) + x * normal.pdf(x)
+    x = inputs.numpy().astype(float)
+    truths = x * law.cdf(x), law.cdf(x) + x * law.pdf(x)
     for ours, truth in zip(with_slope(inputs), truths, strict=True):
         np.testing.assert_allclose(ours.numpy().astype(float), truth, rounding, rounding / 2)
     graph = with_slope.get_concrete_function(inputs).graph
-    assert [op.type for op in graph.get_operations()].count("PartitionedCall") == 2
+    assert [op.type for op in graph.get_operations()].count("PartitionedCall") == calls
 
 
 @pytest.mark.parametrize("shape", [(12, 5), (256, 128), (128, 300)])

@@ -1,4 +1,4 @@
-"""GELU, LayerNorm, and depthwise, patch and wide convolutions, in their fastest forms for a CPU.
+"""Activations, LayerNorm and unusual convolutions, in the forms that are fastest on a CPU.
 
 Each is as exact as its type. Where one has a gradient of its own, that equals the gradient of its
 operations, so the repaired backward pass may use either.
@@ -32,6 +32,11 @@ def gelu(inputs: tf.Tensor) -> tf.Tensor:
     if runtime.current().compiles:
         return tf.nn.gelu(inputs)
     return tf.custom_gradient(_fused_gelu if fusing.is_worthwhile(inputs) else _gelu)(inputs)
+
+
+def silu(inputs: tf.Tensor) -> tf.Tensor:
+    """SiLU. Where its gradient can be compiled, that takes one pass over memory instead of five."""
+    return (tf.custom_gradient(_fused_silu) if fusing.is_worthwhile(inputs) else tf.nn.silu)(inputs)
 
 
 def standardized(rows: tf.Tensor, epsilon: float) -> tf.Tensor:
@@ -142,6 +147,16 @@ def _gelu_back(slope: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     wide = tf.cast(x, tf.float32)
     own = _rising(_gelu_slope, wide) if x.dtype == tf.bfloat16 else _gelu_slope(wide)
     return tf.cast(tf.cast(slope, tf.float32) * own, x.dtype)
+
+
+def _fused_silu(x: tf.Tensor) -> _Differentiated:
+    return tf.nn.silu(x), lambda slope: fusing.compiled(_silu_back)(slope, x)
+
+
+def _silu_back(slope: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    wide = tf.cast(x, tf.float32)
+    share = tf.sigmoid(wide)
+    return tf.cast(tf.cast(slope, tf.float32) * share * (1 + wide * (1 - share)), x.dtype)
 
 
 def _normal_share(x: tf.Tensor) -> tf.Tensor:

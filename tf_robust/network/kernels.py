@@ -43,7 +43,7 @@ _ACTIVATIONS = {
     keras.activations.gelu: formulas.gelu,
     keras.activations.linear: lambda x: x,
     keras.activations.relu: tf.nn.relu,
-    keras.activations.silu: tf.nn.silu,
+    keras.activations.silu: formulas.silu,
 }
 
 
