@@ -67,6 +67,8 @@ MAKERS = {
     ),
     "flow": NoiselessFlow,
 }
+ON_WORKERS = ("madry", "mart_awp", "me_ada", "rocl", "linear", "flow")
+"""One trainer for each way in which replicas exchange data. Workers are slow to trace them all."""
 
 
 def train(scope, name, data=(IMAGES[:8], LABELS[:8]), synchronized=True, **options):

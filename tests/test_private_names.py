@@ -9,6 +9,7 @@ from pathlib import Path
 
 import keras
 import pytest
+import tensorflow as tf
 from tensorflow.python.framework import convert_to_constants
 
 import tf_robust
@@ -46,6 +47,7 @@ OWNERS = {
     "_maybe_symbolic_build": keras.Model,
     "_nested_outputs": keras_2_model,
     "_run_inline_graph_optimization": lambda: convert_to_constants,
+    "get_enclosing_xla_context": lambda: tf.__internal__,
 }
 
 

@@ -19,7 +19,7 @@ from tf_robust.ground.rng import Rng
 from tf_robust.trainers import Outcome
 
 from . import helpers
-from .replicated import IMAGES, LABELS, MAKERS, train
+from .replicated import IMAGES, LABELS, MAKERS, ON_WORKERS, train
 
 
 @pytest.mark.parametrize("name", MAKERS)
@@ -33,7 +33,7 @@ def test_two_replicas_match_one_device(name, two_replicas):
 def test_two_workers_match_one_device(tmp_path):
     command = [sys.executable, "-m", "tests.worker"]
     workers = helpers.start_workers([[*command, tmp_path / str(n)] for n in (0, 1)], tmp_path)
-    expected = {name: train(contextlib.nullcontext(), name) for name in MAKERS}
+    expected = {name: train(contextlib.nullcontext(), name) for name in ON_WORKERS}
     helpers.wait_for(workers, tmp_path)
     for name, (model, history) in expected.items():
         for index in (0, 1):

@@ -98,7 +98,7 @@ def test_float32_is_not_tf32_in_training_or_in_attacks():
     trainer.fit(IMAGES, LABELS, verbose=0, callbacks=[watch])
     with Runtime(xla=False):
         compiled = parallel.Compiled(lambda _: tf.numpy_function(uses_tf32, [], tf.bool))
-    assert [*seen, *compiled(np.zeros(2))] == [False] * 3
+    assert [*seen, *compiled(np.zeros(4))] == [False] * 3
     assert uses_tf32()
 
 

@@ -1,4 +1,4 @@
-"""Trains every trainer of `replicated.MAKERS` as one of the workers that TF_CONFIG names."""
+"""Trains every trainer of `replicated.ON_WORKERS` as one of the workers that TF_CONFIG names."""
 
 import sys
 
@@ -10,6 +10,6 @@ from . import replicated
 
 if __name__ == "__main__":
     strategy = cluster.default_strategy()
-    for name in replicated.MAKERS:
+    for name in replicated.ON_WORKERS:
         model, history = replicated.train(strategy.scope(), name)
         np.savez(f"{sys.argv[1]}_{name}.npz", *model.get_weights(), loss=history["loss"])
